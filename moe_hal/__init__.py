@@ -1,0 +1,46 @@
+"""One interface for Mixture-of-Experts operators in PyTorch, served by pluggable backends.
+
+Shapes throughout: T tokens, E experts, K choices per token, H hidden width, I expert width, N = T·K routes.
+A route is the flat index t·K + k.
+"""
+
+from moe_hal.backend.selection import Backend, BackendStatus, get_backend, list_backends
+from moe_hal.errors import BackendUnavailableError
+from moe_hal.layers.moe import MoE
+from moe_hal.operators.experts import fused_experts, grouped_gemm
+from moe_hal.operators.layout import Alignment, Permuted, align, combine, permute
+from moe_hal.operators.losses import aux_loss, count_tokens, router_probs, z_loss
+from moe_hal.operators.packing import pack_routes, route_dtype
+from moe_hal.operators.routing import Routing, route
+from moe_hal.options import Activation, Groups
+from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+
+__all__ = [
+    "Activation",
+    "Alignment",
+    "Backend",
+    "BackendStatus",
+    "BackendUnavailableError",
+    "Fp8Weight",
+    "Groups",
+    "Int4Weight",
+    "MoE",
+    "Mxfp4Weight",
+    "Permuted",
+    "QuantizedWeight",
+    "Routing",
+    "align",
+    "aux_loss",
+    "combine",
+    "count_tokens",
+    "fused_experts",
+    "get_backend",
+    "grouped_gemm",
+    "list_backends",
+    "pack_routes",
+    "permute",
+    "route",
+    "route_dtype",
+    "router_probs",
+    "z_loss",
+]

@@ -1,0 +1,121 @@
+"""What each fused kernel must equal, built from a backend's basic kernels. It runs where the fused one is missing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from moe_hal.backend.contract import ExpertWeights, RouteOptions, SortedRoutes
+from moe_hal.backend.memory import empty
+from moe_hal.backend.ranges import check_ids
+from moe_hal.options import Activation, Groups
+from moe_hal.reference import formulas
+
+if TYPE_CHECKING:
+    from moe_hal.backend.dispatch import Dispatcher
+
+
+def fused_route(kernels: Dispatcher, logits: Tensor, options: RouteOptions, weights: Tensor, ids: Tensor) -> None:
+    """Writes the [T, K] `weights` and `ids` of `moe_hal.route`."""
+    top_k = ids.shape[1]
+    scores = formulas.scores(logits, options.score)
+    choice = scores if options.bias is None else scores + options.bias
+    if options.groups is None:
+        chosen = _top_places(kernels, choice, top_k)
+    else:
+        allowed = _experts_of_best_groups(kernels, choice, options.groups)
+        chosen = allowed.gather(1, _top_places(kernels, choice.gather(1, allowed), top_k))
+    if options.replay is not None:
+        check_ids(options.replay, logits.shape[1])
+        chosen = torch.where((options.replay >= 0).any(1, keepdim=True), options.replay, chosen)
+    if options.mask is not None:
+        chosen = torch.where(options.mask[:, None], chosen, -1)
+
+    picked = formulas.pick(scores, chosen)
+    if options.renormalize:
+        picked = picked / (picked.sum(1, keepdim=True) + formulas.RENORMALIZE_EPSILON)
+    weights.copy_(torch.where(chosen >= 0, picked * options.scale, 0))
+    ids.copy_(chosen)
+
+
+def fused_permute(
+    kernels: Dispatcher, x: Tensor, ids: Tensor, expert_map: Tensor | None, routes: SortedRoutes, rows: Tensor
+) -> None:
+    """Sorts the routes with no padding, and copies each one's token into `rows` [N, H]."""
+    kernels.sort_routes(ids, expert_map, 1, routes)
+    kernels.gather_rows(x, routes.order, ids.shape[1], rows)
+
+
+def fused_experts(
+    kernels: Dispatcher,
+    x: Tensor,
+    experts: ExpertWeights,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor,
+    preactivation: Tensor | None,
+) -> None:
+    """Writes the [T, H] result of `moe_hal.fused_experts`.
+
+    For backward it also fills `preactivation`, if given, with the first GEMM's result: one row for each route in
+    `permute`'s order, then zeros.
+    """
+    num_experts, projected, _ = experts.w13.shape
+    routes = empty_routes(ids, num_experts)
+    rows = empty((ids.numel(), x.shape[1]), x.dtype, x.device)
+    if preactivation is None:
+        preactivation = empty((ids.numel(), projected), x.dtype, x.device)
+
+    kernels.fused_permute(x, ids, expert_map, routes, rows)
+    kernels.grouped_gemm(rows, experts.w13, routes.offsets, experts.b13, False, preactivation)
+    hidden = formulas.activate(preactivation, experts.activation).to(x.dtype)
+    kernels.grouped_gemm(hidden, experts.w2, routes.offsets, experts.b2, False, rows)
+    kernels.combine_rows(rows, routes.slots, weights, out)
+
+
+def fused_activation_grad(
+    kernels: Dispatcher,
+    preactivation: Tensor,
+    grad_hidden: Tensor,
+    weights: Tensor,
+    activation: Activation,
+    grad_preactivation: Tensor,
+    weighted_hidden: Tensor,
+    grad_weights: Tensor,
+) -> None:
+    """The step between the GEMMs of backward, for y = weights · w2 · hidden.
+
+    `grad_hidden` [N, I] is dy · w2, not yet weighted, and `weights` is [N]. So the routing weights get their gradient
+    from a dot product over I, and no [N, H] tensor has to be kept.
+    """
+    hidden = formulas.activate(preactivation, activation)
+    grad_weights.copy_((hidden * grad_hidden).sum(1))
+    weighted_hidden.copy_(hidden * weights[:, None])
+    grad_preactivation.copy_(formulas.activation_grad(preactivation, grad_hidden * weights[:, None], activation))
+
+
+def empty_routes(ids: Tensor, num_experts: int) -> SortedRoutes:
+    """The outputs for a sort with no padding."""
+    order, offsets, slots = (
+        empty(shape, torch.int32, ids.device) for shape in ((ids.numel(),), (num_experts,), ids.shape)
+    )
+    return SortedRoutes(order, offsets, slots)
+
+
+def _top_places(kernels: Dispatcher, values: Tensor, count: int) -> Tensor:
+    places = empty((len(values), count), torch.int32, values.device)
+    kernels.select_topk(values, places)
+    return places.long()
+
+
+def _experts_of_best_groups(kernels: Dispatcher, choice: Tensor, groups: Groups) -> Tensor:
+    """Each token's allowed experts, in rising order. Masking the others would not do: no value loses to -inf."""
+    tokens, num_experts = choice.shape
+    size = num_experts // groups.count
+    runs = choice.reshape(tokens * groups.count, size)
+    group_scores = runs.gather(1, _top_places(kernels, runs, groups.best)).sum(1).view(tokens, groups.count)
+    kept = _top_places(kernels, group_scores, groups.keep).sort(1).values
+    return (kept[:, :, None] * size + torch.arange(size, device=choice.device)).flatten(1)

@@ -1,0 +1,158 @@
+"""What a backend gives the core: a light descriptor and, once it is chosen, a table of kernels.
+
+A kernel is a plain function. Its specification is the function of the same name in `moe_hal.reference.kernels`, or
+for a `fused_*` kernel, in `moe_hal.backend.composed`. These terms hold for all of them:
+
+- The core has checked shapes, types and devices, and no input is empty.
+- Float inputs may have any strides. Index tensors, masks, routing weights and the routing bias are contiguous.
+  `ids` are int32 or int64, other indices int32, and routing weights and the routing bias fp32.
+- The core allocates the outputs, which are contiguous and dirty. A kernel writes every element of them and nothing
+  else. It takes scratch memory from `moe_hal.backend.empty`.
+- The values in `ids`, `expert_map`, `slots` and `offsets` are not checked. A kernel never follows a bad one: it raises
+  ValueError for tensors on the host, and trips a device assertion otherwise.
+- A kernel that cannot honour its arguments returns `NotImplemented`, and the core does that call another way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pluggy
+import torch
+from torch import Tensor
+
+from moe_hal.options import Activation, Groups
+from moe_hal.weights.operand import Weight
+
+CONTRACT_VERSION = 1
+ENTRY_POINT_GROUP = "moe_hal"
+
+BASIC_KERNELS = (
+    "select_topk",
+    "sort_routes",
+    "gather_rows",
+    "combine_rows",
+    "grouped_gemm",
+    "grouped_weight_grad",
+    "aux_loss",
+)
+FUSED_KERNELS = ("fused_route", "fused_permute", "fused_experts", "fused_activation_grad")
+
+hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
+
+
+class RouteOptions(NamedTuple):
+    """The arguments of `moe_hal.route` that say how to choose. `replay` is its `ids`."""
+
+    score: str
+    renormalize: bool
+    scale: float
+    groups: Groups | None
+    bias: Tensor | None
+    mask: Tensor | None
+    replay: Tensor | None
+
+
+class SortedRoutes(NamedTuple):
+    """The outputs of `sort_routes`, all int32. The last two are None unless `align` is the caller.
+
+    Attributes:
+        order: The kept routes by rising local expert, in rising order within each. Each expert's run is padded to
+            whole blocks with the value N, and so is the rest of the tensor.
+        offsets: [E], where each expert's padded run ends.
+        slots: [T, K], each route's place in `order`, or -1.
+        block_experts: The expert of each block of `order`, or -1 past the last run.
+        length: [1], the last offset.
+    """
+
+    order: Tensor
+    offsets: Tensor
+    slots: Tensor
+    block_experts: Tensor | None = None
+    length: Tensor | None = None
+
+
+class ExpertWeights(NamedTuple):
+    """The local experts. The biases are [E, out], in any float type."""
+
+    w13: Weight
+    w2: Weight
+    b13: Tensor | None
+    b2: Tensor | None
+    activation: Activation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    """A backend's own kernels. Any may be left out.
+
+    The reference stands in for a missing basic kernel, and says so. A missing fused kernel is composed of basic ones.
+
+    Attributes:
+        formats: The weight formats that `grouped_gemm` and `fused_experts` read. They are never handed another.
+        dtypes: The float types that the backend serves.
+        batch_invariant: Whether a token's result has the same bits whatever else is in the batch.
+        detail: A few words for reports, such as the instruction set or the card.
+    """
+
+    select_topk: Callable[[Tensor, Tensor], object] | None = None
+    sort_routes: Callable[[Tensor, Tensor | None, int, SortedRoutes], object] | None = None
+    gather_rows: Callable[[Tensor, Tensor, int, Tensor], object] | None = None
+    combine_rows: Callable[[Tensor, Tensor, Tensor | None, Tensor], object] | None = None
+    grouped_gemm: Callable[[Tensor, Weight, Tensor, Tensor | None, bool, Tensor], object] | None = None
+    grouped_weight_grad: Callable[[Tensor, Tensor, Tensor, Tensor], object] | None = None
+    aux_loss: Callable[[Tensor, Tensor, float, Tensor], object] | None = None
+
+    fused_route: Callable[[Tensor, RouteOptions, Tensor, Tensor], object] | None = None
+    fused_permute: Callable[[Tensor, Tensor, Tensor | None, SortedRoutes, Tensor], object] | None = None
+    fused_experts: (
+        Callable[[Tensor, ExpertWeights, Tensor, Tensor, Tensor | None, Tensor, Tensor | None], object] | None
+    ) = None
+    fused_activation_grad: Callable[[Tensor, Tensor, Tensor, Activation, Tensor, Tensor, Tensor], object] | None = None
+
+    formats: tuple[str, ...] = ("dense",)
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
+    batch_invariant: bool = False
+    detail: str = ""
+
+    @property
+    def own(self) -> tuple[str, ...]:
+        """The names of the kernels that the backend supplies."""
+        return tuple(name for name in BASIC_KERNELS + FUSED_KERNELS if getattr(self, name) is not None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec:
+    """Describes a backend without loading it. A plugin's `moe_hal_backend` hook returns one.
+
+    Attributes:
+        name: What users pass as `device=`.
+        contract_version: The `CONTRACT_VERSION` that the backend was written for, as a literal number.
+        device_type: The torch device type of its tensors, or None if it serves all.
+        load: Imports or builds the kernels. It is called once, on first use, and may raise
+            `BackendUnavailableError`.
+        probe: Says why the backend cannot run here and what to do about it, or returns None. It must be quick.
+        build: Compiles ahead of time for every machine that an image may run on. Left out, `load` serves.
+        aliases: Other backends' names that this one answers to when they are unavailable. It is for a build of torch
+            that gives its devices another vendor's device type.
+        emulator: The backend to use in this one's place under `MOE_HAL_EMULATE=1`: the same kernels on CPU tensors.
+    """
+
+    name: str
+    contract_version: int
+    device_type: str | None
+    load: Callable[[], Kernels]
+    probe: Callable[[], str | None] = lambda: None
+    build: Callable[[], object] | None = None
+    aliases: tuple[str, ...] = ()
+    emulator: BackendSpec | None = None
+
+
+class Hooks:
+    """The hook that the module behind a `moe_hal` entry point implements, marked with `hookimpl`."""
+
+    @pluggy.HookspecMarker(ENTRY_POINT_GROUP)(firstresult=True)
+    def moe_hal_backend(self) -> BackendSpec | None:
+        """Describes the backend, importing no vendor library and compiling nothing."""

@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Importing one imports its library; importing moe_hal does not."""

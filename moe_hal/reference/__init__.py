@@ -1,0 +1,1 @@
+"""Each kernel in plain PyTorch: the specification, the oracle of the tests, and the stand-in for missing kernels."""

@@ -1,0 +1,102 @@
+"""How an op is defined, and how its body reaches a backend.
+
+Every op takes `device=` as a string and looks the backend up in its body. So traced code never touches the plugin
+table, and an exported program that left `device` out follows its tensors wherever it is loaded.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_hal.backend.dispatch import Dispatcher
+from moe_hal.backend.selection import backend_for
+from moe_hal.reference.plugin import KERNELS as REFERENCE_KERNELS
+from moe_hal.weights.operand import Weight
+
+Op = Callable[..., Any]
+FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]
+
+_LIBRARY = torch.library.Library("moe_hal", "DEF")
+_FOR_EMPTY_INPUTS = Dispatcher("reference", REFERENCE_KERNELS)
+
+
+def define(schema: str, outputs: Op, run: Op) -> Op:
+    """Defines an op whose last argument is `str device`.
+
+    Args:
+        outputs: Allocates the results from the other arguments. It is also the fake, so the two cannot disagree.
+        run: Fills them. It is called with the backend's kernels, the results, and the other arguments.
+    """
+    name = schema.partition("(")[0]
+
+    def body(*arguments: Any) -> Any:
+        *inputs, requested = arguments
+        kernels = _kernels(requested, inputs)
+        results = outputs(*inputs)
+        device_type = inputs[0].device.type
+        if autocasting(device_type):
+            # The operator has cast what should be cast. Torch calls inside a kernel must keep their precision.
+            with torch.autocast(device_type, enabled=False):
+                run(kernels, results, *inputs)
+        else:
+            run(kernels, results, *inputs)
+        return results
+
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"moe_hal::{name}", lambda *arguments: outputs(*arguments[:-1]), lib=_LIBRARY)
+    op: Op = getattr(torch.ops.moe_hal, name).default
+    return op
+
+
+def differentiate(op: Any, save: Op, backward: Op) -> None:
+    """Gives `op` a gradient. `backward` returns a dict, by argument name, of the gradients that it has computed."""
+    names = [argument.name for argument in op._schema.arguments]
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.wanted = {name for name, x in zip(names, inputs, strict=True) if getattr(x, "requires_grad", False)}
+        ctx.device = inputs[-1]
+        save(ctx, output, *inputs[:-1])
+
+    def in_argument_order(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"{op.name()} has no second derivative, so backward cannot take create_graph=True")
+        found = backward(ctx, *grads)
+        return tuple(found.get(name) for name in names)
+
+    torch.library.register_autograd(op, in_argument_order, setup_context=setup_context, lib=_LIBRARY)
+
+
+def autocasting(device_type: str) -> bool:
+    return device_type not in ("meta", "lazy") and torch.is_autocast_enabled(device_type)
+
+
+def weight_schema(name: str) -> str:
+    """A schema takes no named tuple, so a weight travels as these five arguments."""
+    return f"Tensor {name}, Tensor? {name}_scale, Tensor? {name}_zeros, str {name}_format, SymInt[] {name}_blocks"
+
+
+def flatten(weight: Weight) -> FlatWeight:
+    blocks = [weight.block_rows, weight.block_columns, weight.parts]
+    return weight.data, weight.scale, weight.zeros, weight.format, blocks
+
+
+def unflatten(data: Tensor, scale: Tensor | None, zeros: Tensor | None, format: str, blocks: list[int]) -> Weight:
+    return Weight(format, data, scale, zeros, *blocks)
+
+
+def _kernels(requested: str, inputs: list[Any]) -> Dispatcher:
+    first = inputs[0]
+    backend = backend_for(requested, first.device)
+    if first.is_floating_point() and first.dtype not in backend.kernels.dtypes:
+        raise TypeError(
+            f"backend {backend.name!r} does not serve {first.dtype}; cast the input to one of "
+            f"{backend.kernels.dtypes}, or pass device='reference'"
+        )
+    # With an empty input there are only indices to check and fills to write, which no backend should have to repeat.
+    for tensor in inputs:
+        if isinstance(tensor, Tensor) and tensor.numel() == 0:
+            return _FOR_EMPTY_INPUTS
+    return backend.dispatcher

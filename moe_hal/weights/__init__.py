@@ -1,0 +1,1 @@
+"""Weight formats: the types that users hold, and the one form that kernels read."""
