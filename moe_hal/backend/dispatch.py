@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from moe_hal.backend import composed
@@ -13,6 +14,8 @@ from moe_hal.weights.operand import Weight
 logger = logging.getLogger("moe_hal")
 
 Kernel = Callable[..., object]
+# Gets a kernel's name, its arguments, and whether the backend's own kernel took the call.
+Observer = Callable[[str, tuple[object, ...], bool], object]
 
 
 class Dispatcher:
@@ -38,19 +41,33 @@ class Dispatcher:
         self.backend_name = backend_name
         self.own = own
         self.stand_ins: Counter[str] = Counter()
+        self._observer: Observer | None = None
         for name in BASIC_KERNELS:
             setattr(self, name, self._with_fallback(name, partial(self._stand_in, name)))
         for name in FUSED_KERNELS:
             setattr(self, name, self._with_fallback(name, partial(getattr(composed, name), self)))
 
+    @contextmanager
+    def observed_by(self, observer: Observer | None) -> Iterator[None]:
+        """Tells `observer` of every kernel call from every thread. This is how the conformance suite gives credit."""
+        previous, self._observer = self._observer, observer
+        try:
+            yield
+        finally:
+            self._observer = previous
+
     def _with_fallback(self, name: str, fallback: Kernel) -> Kernel:
         kernel: Kernel | None = getattr(self.own, name)
-        if kernel is None:
-            return fallback
 
         def call(*arguments: object) -> None:
-            # A kernel's weights, if it has any, are its second argument.
-            if not self._reads(arguments[1]) or kernel(*arguments) is NotImplemented:
+            taken = True  # A kernel that raises has taken the call.
+            try:
+                # A kernel's weights, if it has any, are its second argument.
+                taken = kernel is not None and self._reads(arguments[1]) and kernel(*arguments) is not NotImplemented
+            finally:
+                if self._observer is not None:
+                    self._observer(name, arguments, taken)
+            if not taken:
                 fallback(*arguments)
 
         return call

@@ -1,0 +1,38 @@
+"""`moe-hal conform`: runs the conformance suite on one backend."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moe_hal.conformance import Settings, Size
+
+
+def conform(
+    device: Annotated[str, typer.Option(help="The backend to test: its name, or name:index.")],
+    emulate: Annotated[bool, typer.Option("--emulate", help="Run its kernels on the CPU, with no card.")] = False,
+    size: Annotated[
+        Size | None,
+        typer.Option(help="The largest cases to run.", show_default="small if emulated, else standard"),
+    ] = None,
+    select: Annotated[str, typer.Option("--select", "-k", help="Run the cases that match, as pytest's -k does.")] = "",
+    exit_first: Annotated[bool, typer.Option("--exit-first", "-x", help="Stop at the first failure.")] = False,
+    complete: Annotated[
+        bool, typer.Option("--complete", help="Fail if the reference stands in, or a float type is not served.")
+    ] = False,
+    report: Annotated[Path | None, typer.Option(help="Write the results here as JSON.", dir_okay=False)] = None,
+) -> None:
+    """Check a backend against the reference, and show which kernels are right, wrong or missing."""
+    if emulate:
+        os.environ["MOE_HAL_EMULATE"] = "1"
+    if report is not None and not report.parent.is_dir():
+        raise typer.BadParameter(f"the folder {report.parent} does not exist", param_hint="--report")
+    try:
+        from moe_hal.conformance.runner import run
+    except ModuleNotFoundError as error:
+        typer.echo(f"The suite needs {error.name}: pip install 'moe-hal[conformance]'", err=True)
+        raise typer.Exit(1) from error
+
+    settings = Settings(device, emulate, size, select, exit_first, complete, report)
+    raise typer.Exit(0 if run(settings).passed else 1)

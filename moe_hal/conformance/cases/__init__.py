@@ -1,0 +1,1 @@
+"""The cases. None names a vendor, and each runs on every backend."""

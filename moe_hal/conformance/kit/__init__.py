@@ -1,0 +1,1 @@
+"""What the cases are written with: the backend under test, guarded memory, inputs, and bounds."""
