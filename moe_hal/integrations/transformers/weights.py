@@ -1,0 +1,28 @@
+"""The one place that reads an experts module's weights."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from moe_hal.weights.formats import QuantizedWeight
+
+
+class ModuleWeights(NamedTuple):
+    """A module's own tensors, or views of them, in the layout that `fused_experts` takes."""
+
+    w13: Tensor | QuantizedWeight
+    w2: Tensor | QuantizedWeight
+    b13: Tensor | None
+    b2: Tensor | None
+
+
+def read_weights(module: Any) -> ModuleWeights:
+    """Reads them afresh on every call, since offloading, sharding and parametrizations all swap the tensors."""
+    w13 = module.gate_up_proj if module.has_gate else module.up_proj
+    w2 = module.down_proj
+    if module.is_transposed:
+        w13, w2 = w13.mT, w2.mT
+    if not module.has_bias:
+        return ModuleWeights(w13, w2, None, None)
+    b13 = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
+    return ModuleWeights(w13, w2, b13, module.down_proj_bias)
