@@ -1,0 +1,55 @@
+"""Checks every contender's results, so that no wrong kernel is ever timed."""
+
+import torch
+from torch import Tensor
+
+from moe_hal.bench.contenders import Contender, ours
+from moe_hal.bench.inputs import Batch, Experts
+from moe_hal.bench.presets import Layer
+
+# Bounds on one row's relative error. They leave room for peers that round after every step.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_SAMPLED_TOKENS = 3
+
+
+def check_contenders(contenders: list[Contender], layer: Layer, batch: Batch, upstream: Tensor | None) -> None:
+    """Compares a few tokens with the reference, which is too slow for more, and all else with the other contenders.
+
+    Raises:
+        ValueError: A result is wrong.
+    """
+    for format in dict.fromkeys(contender.format for contender in contenders):
+        first, *others = (contender for contender in contenders if contender.format == format)
+        results = first.run(batch, upstream)
+        sample = torch.linspace(0, len(batch.x) - 1, _SAMPLED_TOKENS, device=batch.x.device).long().unique()
+        # A sample cannot give the gradients of the experts' weights.
+        frozen = Experts._make(part.detach() if isinstance(part, Tensor) else part for part in first.experts)
+        expected = ours(layer, format, frozen, "reference").run(
+            Batch._make(tensor[sample] for tensor in batch), None if upstream is None else upstream[sample]
+        )
+        _compare(first, {name: results[name][sample] for name in expected}, "the reference", expected)
+        if not results["output"].isfinite().all():
+            raise ValueError(f"{first} gives an output that is not finite, so nothing was timed")
+        for other in others:
+            _compare(other, other.run(batch, upstream), str(first), results)
+
+
+def _compare(contender: Contender, found: dict[str, Tensor], other: str, expected: dict[str, Tensor]) -> None:
+    for name, values in expected.items():
+        error, tolerance = _worst_row_error(found[name], values), _TOLERANCES[values.dtype]
+        if not error <= tolerance:
+            what = "output" if name == "output" else f"gradient of {name}"
+            raise ValueError(
+                f"{contender} and {other} differ in the {what} at T={len(expected['output'])}, by {error:.2g} of a "
+                f"row's size where {tolerance} is allowed, so nothing was timed"
+            )
+
+
+def _worst_row_error(found: Tensor, expected: Tensor) -> float:
+    """Judges each row by its own size, or by the average row's if that is more, as it is after cancellation."""
+    # In pieces, so that a weight's gradient is never widened whole.
+    step = max(1, 2**24 // expected[0].numel())
+    pairs = list(zip(found.split(step), expected.split(step), strict=True))
+    errors = torch.cat([(a.float() - b.float()).flatten(1).norm(dim=1) for a, b in pairs])
+    sizes = torch.cat([b.float().flatten(1).norm(dim=1) for _, b in pairs])
+    return (errors / sizes.clamp(min=sizes.mean())).max().item()

@@ -1,0 +1,18 @@
+"""The `moe-hal` command, with one file for each subcommand."""
+
+import typer
+
+from moe_hal.cli import bench, build, conform, generate, info
+
+app = typer.Typer(
+    help="Mixture-of-Experts operators for PyTorch, served by pluggable backends.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (info.info, generate.generate, conform.conform, bench.bench, build.build):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="moe-hal")

@@ -1,0 +1,85 @@
+"""How `moe-hal bench` shows its results."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.table import Column, Table
+
+from moe_hal.bench.contenders import OURS, TRANSFORMERS
+from moe_hal.bench.layer import LayerResult
+from moe_hal.bench.memory import MemoryResult
+from moe_hal.bench.timing import Spread
+from moe_hal.cli.common import out
+
+if TYPE_CHECKING:
+    from moe_hal.bench.model import ModelResult
+
+_MIB = 2**20
+
+
+def show_layer(results: list[LayerResult]) -> None:
+    saves = results[0].saved_bytes is not None
+    table = _table("T", "contender", "ms", "±", "speed-up", "GB/s", "of limit", "GFLOP/s", *["saved MiB"] * saves)
+    for _, rows in groupby(results, lambda row: row.tokens):
+        for row in rows:
+            table.add_row(
+                str(row.tokens),
+                row.contender if row.format == "dense" else f"{row.contender} {row.format}",
+                _figure(1e3 * row.seconds.median),
+                _half_range(row.seconds),
+                ", ".join(f"{ratio:.2f}x" for ratio in row.speedups.values()),
+                _figure(row.bytes_per_second / 1e9),
+                f"{row.bytes_per_second / row.read_bandwidth:.0%}",
+                _figure(row.flops_per_second / 1e9),
+                *([] if row.saved_bytes is None else [_figure(row.saved_bytes / _MIB)]),
+            )
+        table.add_section()
+    out.print(table)
+    rivals = dict.fromkeys(rival for row in results for rival in row.speedups)
+    if rivals:
+        names = {OURS: "moe_hal's dense weights", TRANSFORMERS: "transformers' grouped_mm"}
+        out.print(f"The speed-up is over {', '.join(names.get(rival, rival) for rival in rivals)}.")
+    low, high = (_figure(pick(row.read_bandwidth for row in results) / 1e9) for pick in (min, max))
+    out.print(f"The limit is the memory read bandwidth in this run: {low if low == high else f'{low} to {high}'} GB/s.")
+    out.print("Times are medians, and ± is half the interquartile range.")
+
+
+def show_model(result: ModelResult) -> None:
+    table = _table("tokens", "phase", f"{OURS} tokens/s", "±", f"{TRANSFORMERS} tokens/s", "±", "speed-up")
+    phases = ((result.prompt_tokens, "prefill", result.prefill), (result.new_tokens - 1, "decode", result.decode))
+    for tokens, phase, rates in phases:
+        cells = [cell for rate in rates.values() for cell in (_figure(rate.median), _half_range(rate))]
+        table.add_row(str(tokens), phase, *cells, f"{rates[OURS].median / rates[TRANSFORMERS].median:.2f}x")
+    out.print(table)
+    if result.agreeing_tokens == result.new_tokens:
+        out.print(f"All {result.new_tokens} greedy tokens agree.")
+    else:
+        out.print(f"The greedy tokens differ after the first {result.agreeing_tokens} of {result.new_tokens}.")
+
+
+def show_memory(results: list[MemoryResult]) -> None:
+    table = _table("T", "weights", "output MiB", "peak MiB beyond inputs and output")
+    for row in results:
+        table.add_row(str(row.tokens), row.format, f"{row.output_bytes / _MIB:.1f}", f"{row.extra_bytes / _MIB:.1f}")
+    out.print(table)
+
+
+def _table(count: str, label: str, *figures: str) -> Table:
+    """On a narrow terminal, headings wrap and figures fold; none is cut short."""
+    columns = [
+        Column(name, justify="left" if name == label else "right", overflow="fold", no_wrap=name == label)
+        for name in (count, label, *figures)
+    ]
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+
+
+def _figure(value: float) -> str:
+    """At least three significant digits, for values from 0.1."""
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
+
+
+def _half_range(values: Spread) -> str:
+    return f"{(values.high - values.low) / 2 / values.median:.0%}" if values.samples > 1 else ""

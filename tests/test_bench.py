@@ -1,0 +1,201 @@
+"""The benchmark's bookkeeping and its checks. No test here depends on how long anything takes."""
+
+import dataclasses
+import json
+import platform
+import sys
+
+import pytest
+import torch
+from tiny_models import save_tiny_model
+from typer.testing import CliRunner
+
+from moe_hal.backend import BackendSpec
+from moe_hal.backend.selection import temporary_backend
+from moe_hal.bench import contenders, limits
+from moe_hal.bench import layer as layer_bench
+from moe_hal.bench.inputs import random_experts, random_normal, route_randomly
+from moe_hal.bench.layer import LayerSettings, bench_layer
+from moe_hal.bench.memory import bench_memory, peak_bytes, saved_for_backward
+from moe_hal.bench.presets import Layer
+from moe_hal.bench.timing import Spread, interleave, spread
+from moe_hal.cli import app
+from moe_hal.reference.plugin import KERNELS
+from moe_hal.weights.operand import FORMATS
+
+CPU = torch.device("cpu")
+MIB = 2**20
+LAYER = Layer(64, 32, 8, 2)
+TINY = ("--preset", "64,32,8,2", "--rounds", "2", "--seconds", "0")
+
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="peak memory is read from Linux's /proc")
+
+
+@pytest.fixture(autouse=True)
+def small_bandwidth_buffer(monkeypatch):
+    monkeypatch.setattr(limits, "BUFFER_BYTES", MIB)
+
+
+def settings(layer=LAYER, tokens=(1, 9), **options):
+    return LayerSettings(layer, tokens, rounds=2, seconds=0, **options)
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
+
+
+def backend_with(**kernels):
+    changed = dataclasses.replace(KERNELS, **kernels)
+    return temporary_backend(BackendSpec(name="abacus", contract_version=1, device_type="cpu", load=lambda: changed))
+
+
+def spoiling(kernel, row):
+    def spoiled(*arguments):
+        getattr(KERNELS, kernel)(*arguments)
+        arguments[-1][row] *= 2
+
+    return backend_with(**{kernel: spoiled})
+
+
+def test_spread():
+    assert spread([5, 1, 100, 2, 4]) == Spread(median=4, low=2, high=5, samples=5)
+    assert spread([3]) == Spread(3, 3, 3, 1)
+
+
+def test_contenders_take_turns_at_going_first():
+    assert list(interleave("ab", 2)) == [(1, "a"), (1, "b"), (2, "b"), (2, "a")]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_random_weights_keep_values_near_unit_size_and_differ_by_expert(format):
+    w13 = random_experts(Layer(512, 512, 4, 2), format, 64, torch.float32, CPU).w13
+    values = w13 if format == "dense" else w13.dequantize()
+    assert 0.5 < values.square().sum(2).mean().sqrt() < 2
+    assert len(values.flatten(0, 1).unique(dim=0)) == 4 * 1024
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("gpt_oss", [False, True])
+@pytest.mark.parametrize("backward", [False, True])
+def test_both_contenders_pass_the_check(dtype, gpt_oss, backward):
+    rows = bench_layer(settings(dataclasses.replace(LAYER, gpt_oss=gpt_oss), dtype=dtype, backward=backward))
+    assert [(row.tokens, row.contender) for row in rows] == [(t, c) for t in (1, 9) for c in ("moe_hal", "grouped_mm")]
+    assert all((row.saved_bytes is not None) == backward for row in rows)
+
+
+@pytest.mark.parametrize(("backward", "experts_moved", "passes"), [(False, 2, 1), (True, 2 * 2 + 8, 3)])
+def test_figures_follow_from_the_times(monkeypatch, backward, experts_moved, passes):
+    monkeypatch.setattr(layer_bench, "time_call", lambda call, _: 2.0 if call.func.__self__.name == "moe_hal" else 6.0)
+    ours, theirs = bench_layer(settings(tokens=[1], backward=backward))
+    assert (ours.speedups, theirs.speedups) == ({"grouped_mm": 3}, {})
+    elements = 3 * 64 * 32
+    assert ours.bytes_per_second == experts_moved * elements * 2 / 2.0
+    assert theirs.flops_per_second == passes * 2 * 2 * elements / 6.0
+
+
+def test_every_timed_call_gets_fresh_routing(monkeypatch):
+    routings = []
+    monkeypatch.setattr(layer_bench, "time_call", lambda call, _: routings.append(str(call.args[0].ids)) or 1.0)
+    bench_layer(settings(tokens=[16]))
+    assert len(set(routings)) == len(routings) == 4
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_formats_are_compared_with_our_dense_weights(backward):
+    rows = bench_layer(settings(tokens=[3], formats=FORMATS[1:], backward=backward))
+    assert [(row.contender, row.format) for row in rows] == [("moe_hal", format) for format in FORMATS]
+    assert [list(row.speedups) for row in rows] == [[], ["moe_hal"], ["moe_hal"], ["moe_hal"]]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "row", "options", "message"),
+    [
+        ("combine_rows", 1, {}, "grouped_mm and moe_hal differ in the output"),
+        ("combine_rows", -1, {"formats": ["int4"]}, "the reference differ in the output"),
+        ("grouped_weight_grad", 5, {"backward": True}, "differ in the gradient of w13"),
+    ],
+)
+def test_a_wrong_kernel_is_never_timed(monkeypatch, kernel, row, options, message):
+    monkeypatch.delattr(layer_bench, "time_call")
+    with spoiling(kernel, row), pytest.raises(ValueError, match=message):
+        bench_layer(settings(tokens=[64], device="abacus", **options))
+
+
+def test_saved_bytes_leave_out_the_weights_and_count_views_once():
+    experts = random_experts(LAYER, "dense", 32, torch.float32, CPU)
+    experts.w2.requires_grad_()
+    batch = route_randomly(random_normal((5, 64), torch.float32, CPU), LAYER)
+    contender = contenders.Contender("any", "dense", experts, lambda b: (b.x[:2] * b.x[3:]) @ experts.w2[0])
+    assert saved_for_backward(contender, batch) == (5 + 2) * 64 * 4
+
+
+@needs_glibc
+def test_peak_memory_sees_freed_scratch_and_forgets_earlier_peaks():
+    torch.ones(200 * MIB, dtype=torch.uint8)
+    assert peak_bytes(lambda: torch.ones(64 * MIB, dtype=torch.uint8).numel(), CPU) == pytest.approx(64 * MIB, rel=0.1)
+
+
+@needs_glibc
+def test_memory_beyond_the_output():
+    def fused_experts(x, experts, weights, ids, expert_map, out, preactivation):
+        out.zero_()
+        torch.ones(1024 * len(x), dtype=torch.uint8)
+
+    with backend_with(fused_experts=fused_experts):
+        [result] = bench_memory(Layer(256, 32, 8, 2), 2**16, device="abacus")
+    assert result.output_bytes == 32 * MIB
+    assert result.extra_bytes == pytest.approx(64 * MIB, rel=0.1)
+
+
+def test_the_command_prints_a_table_and_writes_json(tmp_path):
+    result = bench(*TINY, "--tokens", "1,4", "--backward", "--device", "reference", "--json", tmp_path / "out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["backend"], report["emulated"], report["layer"]["hidden"]) == ("reference", False, 64)
+    assert [row["seconds"]["samples"] for row in report["results"]] == [2] * 4
+    assert f"{report['results'][0]['speedups']['grouped_mm']:.2f}x" in result.stdout
+    assert "bandwidth" in result.stdout
+    assert "T=4: round 1" in result.stderr
+
+
+def test_without_transformers_a_layer_is_timed_alone(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result = bench(*TINY, "--tokens", "1")
+    assert result.exit_code == 0
+    assert "pip install 'moe-hal[transformers]'" in result.stdout
+
+
+@needs_glibc
+def test_the_memory_command():
+    lines = bench(*TINY, "--memory", "--formats", "dense,int4").stdout.splitlines()
+    assert [line.split()[:3] for line in lines if "32768" in line] == [["32768", f, "4.0"] for f in ("dense", "int4")]
+
+
+def test_the_model_command_says_whether_tokens_agree(tmp_path):
+    save_tiny_model(tmp_path, "granite")
+    options = ("--model", tmp_path, "--dtype", "fp32", "--new-tokens", 4, "--rounds", 2)
+    assert "All 4 greedy tokens agree" in bench(*options, "--json", tmp_path / "out.json").stdout
+    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (result["prompt_tokens"], result["decode"]["grouped_mm"]["samples"]) == (512, 2)
+    with backend_with(combine_rows=lambda *arguments: arguments[-1].fill_(100)):
+        assert "The greedy tokens differ" in bench(*options, "--tokens", 8, "--device", "abacus").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--preset", "qwen"), "one of qwen3-30b-a3b, granite"),
+        (("--preset", "64,32,2,8"), "K at most E"),
+        (("--tokens", "1,0"), "--tokens must be positive"),
+        (("--tokens", "1,2", "--memory"), "one count"),
+        (("--formats", "int3"), "one of dense, fp8"),
+        ((*TINY, "--formats", "int4", "--group-size", "64"), "divide both H and I"),
+        (("--group-size", "7"), "--group-size must be"),
+        (("--model", "any", "--backward"), "cannot be combined"),
+        (("--memory", "--backward"), "no gradient"),
+        (("--json", "absent/out.json"), "cannot write in absent"),
+    ],
+)
+def test_bad_options(arguments, message):
+    result = bench(*arguments)
+    assert result.exit_code == 1
+    assert message in result.stderr.splitlines()[-1]
