@@ -1,0 +1,111 @@
+// One expert's weights, where they lie.
+#pragma once
+
+#include <utility>
+
+#include "gemm/decoders.h"
+
+namespace moe::cpu {
+
+// A two-dimensional view. Strides count bytes.
+struct Grid {
+  const char* data = nullptr;
+  DType dtype = DType::kByte;
+  int64_t row_stride = 0, column_stride = 0;
+  const char* end = nullptr;  // Just past the last element.
+
+  static Grid of_expert(const Tensor& tensor, int64_t expert) {
+    if (!tensor) return {};
+    const int64_t bytes = bytes_of(tensor.dtype);
+    Grid grid{tensor.as<char>() + expert * tensor.stride[0] * bytes, tensor.dtype, tensor.stride[1] * bytes,
+              tensor.size[2] == 1 ? bytes : tensor.stride[2] * bytes};
+    grid.end = grid.at(tensor.size[1] - 1, tensor.size[2] - 1) + bytes;
+    return grid;
+  }
+
+  MOE_INLINE const char* at(int64_t row, int64_t column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+  MOE_INLINE bool has_contiguous_rows() const { return column_stride == bytes_of(dtype); }
+  MOE_INLINE Line row(int64_t row) const {
+    return {const_cast<char*>(at(row, 0)), dtype, has_contiguous_rows() ? 1 : column_stride / bytes_of(dtype)};
+  }
+};
+
+// A matrix as a GEMM's second factor. The sum runs along its rows, as in `linear`, or else down its columns.
+struct Matrix {
+  Format format;
+  Grid data, scale, zeros;
+  int64_t rows, columns;
+  int64_t block_rows, block_columns, part_rows;
+  bool sums_down_columns;
+
+  static Matrix of_expert(const Weight& weight, int64_t expert, bool untransposed) {
+    Matrix matrix{weight.format,
+                  Grid::of_expert(weight.data, expert),
+                  Grid::of_expert(weight.scale, expert),
+                  Grid::of_expert(weight.zeros, expert),
+                  weight.rows(),
+                  weight.columns(),
+                  weight.block_rows,
+                  weight.block_columns,
+                  weight.rows() / weight.parts,
+                  untransposed};
+    // A transposed view is a contiguous matrix that is summed the other way.
+    if (!matrix.quantized() && !matrix.data.has_contiguous_rows() && weight.data.stride[1] == 1) {
+      std::swap(matrix.rows, matrix.columns);
+      std::swap(matrix.data.row_stride, matrix.data.column_stride);
+      matrix.sums_down_columns = !untransposed;
+    }
+    return matrix;
+  }
+
+  // Some rows of a dense tensor, to be summed over.
+  static Matrix of_rows(const Tensor& tensor, int64_t first, int64_t count) {
+    const Tensor run{Line::row_of(tensor, first).data,
+                     tensor.dtype,
+                     {1, count, tensor.size[1]},
+                     {0, tensor.stride[0], tensor.stride[1]}};
+    return of_expert({Format::kDense, run, {}, {}, 0, 0, 1}, 0, true);
+  }
+
+  bool quantized() const { return format != Format::kDense; }
+  int64_t depth() const { return sums_down_columns ? rows : columns; }
+  int64_t element_bits() const {
+    return format == Format::kInt4 || format == Format::kMxfp4 ? 4 : 8 * bytes_of(data.dtype);
+  }
+  // The bytes that `count` neighbours in a contiguous row take.
+  int64_t bytes_for(int64_t count) const { return count * element_bits() / 8; }
+
+  MOE_INLINE int64_t scale_row(int64_t row) const {
+    if (block_rows == 1) return row;
+    return row < part_rows ? row / block_rows : ceil_div(part_rows, block_rows) + (row - part_rows) / block_rows;
+  }
+
+  // Scales or zero points from one row of their grid. Lanes past `count` may hold anything.
+  MOE_INLINE Floats read_grid(const Grid& grid, int64_t row, int64_t column, int count) const {
+    const char* from = grid.at(row, column);
+    const bool whole = grid.has_contiguous_rows() && grid.end - from >= kLanes * bytes_of(grid.dtype);
+    if (grid.dtype != DType::kByte)
+      return whole ? Line::read_vector(grid.dtype, from) : grid.row(row).read(column, count);
+    Words bytes = {};
+    if (whole) {
+      bytes = load_bytes(from);
+    } else {
+      for (int lane = 0; lane < count; lane++) bytes[lane] = load<uint8_t>(from + lane * grid.column_stride);
+    }
+    return format == Format::kMxfp4 ? powers_of_two(bytes) : to_floats(Ints(bytes));
+  }
+
+  // The values of `count` elements of a row, scaled, as fp32. It is right for any layout, and quick for the usual ones.
+  void read_values(int64_t row, int64_t column, int64_t count, float* to) const;
+
+ private:
+  // e8m0: 0 is a subnormal in fp32, and 255 is NaN.
+  MOE_INLINE static Floats powers_of_two(Words exponents) {
+    const Words bits = exponents << 23;
+    return Floats(((exponents + 1) & 0xFE) == 0 ? bits | 0x400000 : bits);
+  }
+};
+
+}  // namespace moe::cpu

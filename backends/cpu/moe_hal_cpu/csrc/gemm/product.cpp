@@ -1,0 +1,224 @@
+#include "gemm/product.h"
+
+#include "gemm/panels.h"
+#include "gemm/tile.h"
+
+namespace moe::cpu {
+namespace {
+
+// Scales are gathered for this many groups at a time, which is at least one block's worth.
+constexpr int kBatchGroups = kBlockSteps / kChunkSteps;
+// The most of each weight row that is prefetched at once, so that two slabs fit the L2 cache.
+constexpr int64_t kSlabRowBytes = 4096;
+
+struct Workspace {
+  Words panel[kPanelVectors];
+  Words spare[kPanelVectors];
+  Floats scales[kBatchGroups * kTileVectors];
+  Floats zeros[kBatchGroups * kTileVectors];
+
+  // The staged rows follow, block by block, so that a block's rows lie together.
+  uint32_t* staged(int64_t block, int rows) {
+    return reinterpret_cast<uint32_t*>(this + 1) + block * rows * kBlockSteps;
+  }
+};
+
+// A strip is prefetched and multiplied in slabs of this depth, which is a whole number of blocks.
+template <class Math>
+int64_t slab_depth(const Matrix& matrix) {
+  return matrix.sums_down_columns ? kBlockSteps * Math::kValues : kSlabRowBytes * 8 / matrix.element_bits();
+}
+
+template <class Math>
+void queue_slab(const Strip& strip, int64_t first, Prefetcher& ahead) {
+  const Matrix& matrix = strip.matrix;
+  if (!matrix.data.has_contiguous_rows()) return;
+  const Range depth{first, std::min(first + slab_depth<Math>(matrix), matrix.depth())};
+  const Range rows = matrix.sums_down_columns ? depth : strip.columns;
+  const Range columns = matrix.sums_down_columns ? strip.columns : depth;
+  for (const Grid* grid : {&matrix.scale, &matrix.zeros}) {
+    if (!grid->data || matrix.block_rows != 1 || !grid->has_contiguous_rows()) continue;
+    const int64_t group = columns.begin / matrix.block_columns, groups = ceil_div(columns.end, matrix.block_columns);
+    ahead.add(grid->at(rows.begin, group), (groups - group) * grid->column_stride, rows.size(), grid->row_stride);
+  }
+  ahead.add(matrix.data.at(rows.begin, 0) + matrix.bytes_for(columns.begin), matrix.bytes_for(columns.size()),
+            rows.size(), matrix.data.row_stride);
+}
+
+// One call of Product::multiply.
+template <class Math>
+class Multiplication {
+ public:
+  Multiplication(Workspace& space, int rows, const Strip& strip, const Strip* next, Sums sums)
+      : space_(space), rows_(rows), matrix_(strip.matrix), strip_(strip), next_(next), sums_(sums) {}
+
+  void run() {
+    std::fill_n(space_.scales, kTileVectors, splat(1));
+    if (matrix_.sums_down_columns || !matrix_.data.has_contiguous_rows() || !groups_fit_blocks()) return run_gathered();
+    if (matrix_.quantized()) {
+      return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_coded(codes); });
+    }
+    if (matrix_.data.dtype == Math::kDType) return run_transposed<Plain>();
+    if constexpr (Math::kValues == 1) {
+      matrix_.data.dtype == DType::kBfloat16 ? run_transposed<Bf16>() : run_transposed<Fp16>();
+    }
+  }
+
+ private:
+  static constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
+  static constexpr int64_t kChunkDepth = kChunkSteps * Math::kValues;
+
+  // Whether scales can be applied to whole chains of steps.
+  bool groups_fit_blocks() const {
+    const int64_t group = matrix_.block_columns;
+    if (!matrix_.quantized() || group >= matrix_.columns) return true;
+    return group % kBlockDepth == 0 || (group % kChunkDepth == 0 && kBlockDepth % group == 0);
+  }
+
+  template <class Codes>
+  void run_coded(Codes) {
+#ifdef MOE_HAS_BF16_PAIRS
+    using Chosen = std::conditional_t<Math::kValues == 2, InPairs<Codes>, Codes>;
+#else
+    using Chosen = Codes;
+#endif
+    run_transposed<Chosen>();
+  }
+
+  template <class Codes>
+  void run_transposed() {
+    const bool decodes_panel = Codes::kSteps > 1 && rows_ > kFewRows;
+    const int64_t transposing = kTileVectors * kBlockSteps / Codes::kSteps / kLanes;
+    for_blocks(transposing + decodes_panel * kBlockSteps / kChunkSteps, [&](Range tile, Range depth, Block block) {
+      // Raw words that are decoded into the panel take little room, so they go to the spare one.
+      Words* const raw = Codes::kSteps > 1 ? space_.spare : space_.panel;
+      const int64_t bytes = matrix_.bytes_for(depth.size());
+      transpose_words(matrix_.data.at(tile.begin, 0) + matrix_.bytes_for(depth.begin), matrix_.data.row_stride,
+                      tile.size(), bytes, raw, ahead_);
+      const int64_t written = ceil_div(bytes, kVectorBytes) * kLanes, read = block.chunks * kChunkSteps / Codes::kSteps;
+      if (written < read) std::fill(raw + written * kTileVectors, raw + read * kTileVectors, Words{});
+      block.panel = raw;
+      if (matrix_.quantized()) attach_scales(tile, depth, Codes::kUnit, block);
+      multiply_block<Math, Codes>(block, rows_, space_.panel, ahead_);
+    });
+  }
+
+  void run_gathered() {
+    for_blocks(kBlockSteps / kChunkSteps, [&](Range tile, Range depth, const Block& block) {
+      if (matrix_.sums_down_columns) {
+        gather_down_columns<Math>(matrix_, tile, depth, space_.panel, ahead_);
+      } else {
+        gather_along_rows<Math>(matrix_, tile, depth, space_.panel, space_.spare, ahead_);
+      }
+      multiply_block<Math, Plain>(block, rows_, nullptr, ahead_);
+    });
+  }
+
+  void attach_scales(Range tile, Range depth, float unit, Block& block) {
+    const int64_t size = matrix_.block_columns, group = depth.begin / size, batch = group - group % kBatchGroups;
+    if (tile.begin != scaled_tile_ || batch != scaled_batch_) {
+      const Range groups{batch, std::min(batch + kBatchGroups, ceil_div(matrix_.columns, size))};
+      gather_grid(matrix_, matrix_.scale, tile, groups, unit, space_.scales);
+      if (matrix_.zeros.data) gather_grid(matrix_, matrix_.zeros, tile, groups, 1, space_.zeros);
+      scaled_tile_ = tile.begin, scaled_batch_ = batch;
+    }
+    block.scales += (group - batch) * kTileVectors;
+    block.zeros += (group - batch) * kTileVectors;
+    if (size < depth.size()) block.group_chunks = static_cast<int>(size / kChunkDepth);
+  }
+
+  // Calls body(tile, depth, block) for every block. Each tile meets its blocks in rising depth.
+  template <class Body>
+  MOE_INLINE void for_blocks(int64_t packing_ticks, Body body) {
+    const int64_t total = matrix_.depth(), slab_size = slab_depth<Math>(matrix_);
+    const int64_t block_ticks = packing_ticks + ticks_per_chunk(rows_) * (kBlockSteps / kChunkSteps);
+    const Range columns = strip_.columns;
+    for (int64_t slab = 0; slab < total; slab += slab_size) {
+      const int64_t slab_end = std::min(slab + slab_size, total);
+      ahead_ = {};
+      if (slab_end < total) {
+        queue_slab<Math>(strip_, slab_end, ahead_);
+      } else if (next_) {
+        queue_slab<Math>(*next_, 0, ahead_);
+      }
+      ahead_.pace(ceil_div(columns.size(), kTileColumns) * ceil_div(block_ticks * (slab_end - slab), kBlockDepth));
+
+      for (int64_t column = columns.begin; column < columns.end; column += kTileColumns) {
+        for (int64_t first = slab; first < slab_end; first += kBlockDepth) {
+          const Range depth{first, std::min(first + kBlockDepth, total)};
+          const int chunks = static_cast<int>(ceil_div(depth.size(), kChunkDepth));
+          body(Range{column, std::min(column + kTileColumns, columns.end)}, depth,
+               Block{space_.staged(first / kBlockDepth, rows_), space_.panel, chunks, chunks, space_.scales,
+                     space_.zeros, sums_.data + (column - columns.begin), sums_.stride, first == 0});
+        }
+      }
+    }
+  }
+
+  Workspace& space_;
+  const int rows_;
+  const Matrix& matrix_;
+  const Strip& strip_;
+  const Strip* const next_;
+  const Sums sums_;
+  Prefetcher ahead_;
+  int64_t scaled_tile_ = -1, scaled_batch_ = -1;
+};
+
+// Makes panels of the strip, and turns them back so that each column becomes a staged row.
+template <class Math>
+void stage_through_panels(Workspace& space, const Strip& strip) {
+  constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
+  const int rows = static_cast<int>(strip.columns.size());
+  Prefetcher idle;
+  for (int64_t first = 0; first < strip.matrix.depth(); first += kBlockDepth) {
+    const Range depth{first, std::min(first + kBlockDepth, strip.matrix.depth())};
+    const int64_t steps = round_up(ceil_div(depth.size(), Math::kValues), kChunkSteps);
+    Words* const staged = reinterpret_cast<Words*>(space.staged(first / kBlockDepth, rows));
+    for (int row = 0; row < rows; row += kTileColumns) {
+      const Range tile{strip.columns.begin + row,
+                       std::min(strip.columns.begin + row + kTileColumns, strip.columns.end)};
+      gather_down_columns<Math>(strip.matrix, tile, depth, space.panel, idle);
+      // A last square may spill into the next block's rows, which are written later, or into spare room.
+      for (int v = 0; v * kLanes < tile.size(); v++) {
+        for (int64_t step = 0; step < steps; step += kLanes) {
+          load_transposed(reinterpret_cast<char*>(space.panel + step * kTileVectors + v), kTileVectors * kVectorBytes,
+                          staged + ((row + v * kLanes) * kBlockSteps + step) / kLanes, kBlockSteps / kLanes);
+        }
+      }
+    }
+  }
+}
+
+Workspace& workspace_at(Words* memory) { return *reinterpret_cast<Workspace*>(memory); }
+
+}  // namespace
+
+int64_t Product::workspace_size(DType dtype, int64_t rows, int64_t depth) {
+  return sizeof(Workspace) / kVectorBytes + rows * padded_steps(dtype, depth) / kLanes + kBlockSteps;
+}
+
+void Product::stage_row(int64_t row, Line values) {
+  with_math(dtype_, [&](auto math) {
+    constexpr int64_t kBlockDepth = kBlockSteps * math.kValues;
+    uint32_t* to = workspace_at(workspace_).staged(0, rows_) + row * kBlockSteps;
+    for (int64_t first = 0; first < depth_; first += kBlockDepth, to += rows_ * kBlockSteps) {
+      write_words<decltype(math)>(values.from(first), std::min(kBlockDepth, depth_ - first), to);
+    }
+  });
+}
+
+void Product::stage_columns(const Strip& strip) {
+  if (strip.matrix.sums_down_columns) {
+    return with_math(dtype_, [&](auto math) { stage_through_panels<decltype(math)>(workspace_at(workspace_), strip); });
+  }
+  for (int row = 0; row < rows_; row++) stage_row(row, strip.matrix.data.row(strip.columns.begin + row));
+}
+
+void Product::multiply(const Strip& strip, const Strip* next, Sums sums) const {
+  with_math(dtype_, [&](auto math) {
+    Multiplication<decltype(math)>(workspace_at(workspace_), rows_, strip, next, sums).run();
+  });
+}
+
+}  // namespace moe::cpu

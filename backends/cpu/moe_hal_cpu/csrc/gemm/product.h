@@ -1,0 +1,45 @@
+// One thread's GEMM: stage some input rows once, then multiply them by any columns of a matrix.
+#pragma once
+
+#include "gemm/matrix.h"
+#include "threads.h"
+
+namespace moe::cpu {
+
+// Some of a matrix's output columns.
+struct Strip {
+  Matrix matrix;
+  Range columns;
+};
+
+// Row-major fp32 results, with room to round each row up to whole tiles.
+struct Sums {
+  float* data;
+  int64_t stride;
+  MOE_INLINE float* row(int64_t row) const { return data + row * stride; }
+};
+
+class Product {
+ public:
+  // The vectors of workspace that it needs for this many rows of this depth.
+  static int64_t workspace_size(DType dtype, int64_t rows, int64_t depth);
+
+  Product(DType dtype, Words* workspace) : dtype_(dtype), workspace_(workspace) {}
+
+  // Starts a new set of input rows. Then give each to `stage_row`, or all at once to `stage_columns`.
+  void reset(int64_t rows, int64_t depth) { rows_ = static_cast<int>(rows), depth_ = depth; }
+  void stage_row(int64_t row, Line values);
+  // The input rows are the output columns of `strip`.
+  void stage_columns(const Strip& strip);
+
+  // Writes the staged rows times `strip`. `next`, if given, is fetched into the cache meanwhile.
+  void multiply(const Strip& strip, const Strip* next, Sums sums) const;
+
+ private:
+  DType dtype_;
+  Words* workspace_;
+  int rows_ = 0;
+  int64_t depth_ = 0;
+};
+
+}  // namespace moe::cpu

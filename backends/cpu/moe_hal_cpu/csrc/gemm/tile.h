@@ -1,0 +1,135 @@
+// The innermost loops: staged rows times one panel, with the sums held in registers.
+#pragma once
+
+#include "gemm/decoders.h"
+#include "gemm/prefetch.h"
+
+namespace moe::cpu {
+
+// Up to this many rows decode in registers. More rows repay decoding into the panel.
+constexpr int kFewRows = kRegisters / 8;
+
+// One block of depth. `panel`, `scales` and `zeros` have kTileVectors vectors to a word or group.
+struct Block {
+  const uint32_t* rows;  // kBlockSteps words apart.
+  const Words* panel;
+  int chunks, group_chunks;
+  const Floats *scales, *zeros;
+  float* sums;
+  int64_t sums_stride;
+  bool first;  // The sums hold nothing yet.
+};
+
+template <class Math, class Codes, int kRows, int kVectors>
+MOE_INLINE void multiply_chunk(const uint32_t* rows, const Words* panel, const Floats* zeros,
+                               Floats (&sums)[kRows][kVectors]) {
+  unrolled<kChunkSteps>([&](auto step) __attribute__((always_inline)) {
+    Words weights[kVectors];
+    MOE_UNROLL
+    for (int v = 0; v < kVectors; v++) {
+      weights[v] = Codes::template step<step % Codes::kSteps>(panel[step / Codes::kSteps * kTileVectors + v], zeros[v]);
+    }
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++) {
+      const Words input = Words{} + rows[row * kBlockSteps + step];
+      MOE_UNROLL
+      for (int v = 0; v < kVectors; v++) sums[row][v] = Math::step(input, weights[v], sums[row][v]);
+    }
+  });
+}
+
+// kRows rows from `first_row`, by kVectors vectors from `first_vector`.
+template <class Math, class Codes, int kRows, int kVectors>
+__attribute__((noinline)) void multiply_tile(const Block& block, int first_row, int first_vector, Prefetcher& ahead) {
+  const uint32_t* rows = block.rows + first_row * kBlockSteps;
+  const Words* panel = block.panel + first_vector;
+  for (int chunk = 0, group = first_vector; chunk < block.chunks; group += kTileVectors) {
+    const bool first = block.first && chunk == 0;
+    const int end = chunk + block.group_chunks < block.chunks ? chunk + block.group_chunks : block.chunks;
+    Floats sums[kRows][kVectors] = {};
+    do {
+      ahead.tick();
+      multiply_chunk<Math, Codes>(rows, panel, block.zeros + group, sums);
+      rows += kChunkSteps;
+      panel += kChunkSteps / Codes::kSteps * kTileVectors;
+    } while (++chunk < end);
+
+    Floats scales[kVectors];
+    MOE_UNROLL
+    for (int v = 0; v < kVectors; v++) scales[v] = block.scales[group + v];
+    const int64_t stride = block.sums_stride;
+    float* const totals = block.sums + first_row * stride + first_vector * kLanes;
+    // The first sums are added to zeros in memory, which saves a second copy of this code.
+    static constexpr Floats kNothing[kTileVectors] = {};
+    const float* const before = first ? reinterpret_cast<const float*>(kNothing) : totals;
+    const int64_t before_stride = first ? 0 : stride;
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++) {
+      MOE_UNROLL
+      for (int v = 0; v < kVectors; v++) {
+        const Floats total = load<Floats>(before + row * before_stride + v * kLanes);
+        store(totals + row * stride + v * kLanes, fma(sums[row][v], scales[v], total));
+      }
+    }
+  }
+}
+
+// The widest tile whose sums leave a quarter of the registers free.
+constexpr int vectors_for(int rows) { return (rows + 1) * kTileVectors < kRegisters ? kTileVectors : kTileVectors / 2; }
+
+// Multiplies `count` rows, at most kMostRows, by the whole width of the panel.
+template <class Math, class Codes, int kMostRows>
+MOE_INLINE void multiply_rows(const Block& block, int first_row, int count, Prefetcher& ahead) {
+  if constexpr (kMostRows > 1) {
+    if (count < kMostRows) return multiply_rows<Math, Codes, kMostRows - 1>(block, first_row, count, ahead);
+  }
+  constexpr int kVectors = vectors_for(kMostRows);
+  for (int v = 0; v < kTileVectors; v += kVectors) {
+    multiply_tile<Math, Codes, kMostRows, kVectors>(block, first_row, v, ahead);
+  }
+}
+
+// How often multiplying `rows` rows ticks the prefetcher for each chunk.
+constexpr int64_t ticks_per_chunk(int rows) {
+  const int rest = rows % kTileRows;
+  return rows / kTileRows * (kTileVectors / vectors_for(kTileRows)) + (rest ? kTileVectors / vectors_for(rest) : 0);
+}
+
+// Decodes the block's raw panel into one with an operand for each step.
+template <class Codes>
+void decode_panel(const Block& block, Words* decoded, Prefetcher& ahead) {
+  const Words* raw = block.panel;
+  const Floats* zeros = block.zeros;
+  for (int chunk = 0, left = block.group_chunks; chunk < block.chunks; chunk++) {
+    ahead.tick();
+    for (int word = 0; word < kChunkSteps / Codes::kSteps; word++) {
+      MOE_UNROLL
+      for (int v = 0; v < kTileVectors; v++) {
+        const Words codes = raw[v];
+        const Floats zero = zeros[v];
+        unrolled<Codes::kSteps>([&](auto step) __attribute__((always_inline)) {
+          decoded[step * kTileVectors + v] = Codes::template step<step>(codes, zero);
+        });
+      }
+      raw += kTileVectors;
+      decoded += Codes::kSteps * kTileVectors;
+    }
+    if (--left == 0) left = block.group_chunks, zeros += kTileVectors;
+  }
+}
+
+// Multiplies `rows` rows by a panel of raw words. `spare` has room for a decoded panel.
+template <class Math, class Codes>
+void multiply_block(Block block, int rows, Words* spare, Prefetcher& ahead) {
+  if constexpr (!std::is_same_v<Codes, Plain>) {
+    if (rows <= kFewRows) return multiply_rows<Math, Codes, kFewRows>(block, 0, rows, ahead);
+    decode_panel<Codes>(block, spare, ahead);
+    block.panel = spare;
+    multiply_block<Math, Plain>(block, rows, nullptr, ahead);
+  } else {
+    for (int row = 0; row < rows; row += kTileRows)
+      multiply_rows<Math, Plain, kTileRows>(block, row, rows - row, ahead);
+  }
+}
+
+}  // namespace moe::cpu

@@ -1,0 +1,46 @@
+// The two passes of a stable counting sort of routes by local expert. It is too little work to share among threads.
+#pragma once
+
+#include "threads.h"
+
+namespace moe::cpu {
+
+struct RouteSort {
+  const Tensor& ids;
+  const Tensor& expert_map;
+  int64_t experts;
+
+  // Counts each expert's routes. False means that an id or a map entry is out of range.
+  bool count(Range routes, int32_t* counts) const {
+    std::fill_n(counts, experts, 0);
+    for (int64_t route = routes.begin; route < routes.end; route++) {
+      const int64_t expert = local_expert(ids, expert_map, experts, route);
+      if (expert == kBadExpert) return false;
+      if (expert != kNoExpert) counts[expert]++;
+    }
+    return true;
+  }
+
+  // Replaces counts with where each expert's run starts, when runs are padded to whole blocks. Returns the last end.
+  int32_t to_starts(int32_t* counts, int64_t block_size) const {
+    int64_t end = 0;
+    for (int64_t e = 0; e < experts; e++) {
+      const int64_t count = counts[e];
+      counts[e] = static_cast<int32_t>(end);
+      end += block_size == 1 ? count : round_up(count, block_size);
+    }
+    return static_cast<int32_t>(end);
+  }
+
+  // Puts each route at its expert's cursor, which it advances. `slots` may be null.
+  void place(Range routes, int32_t* cursors, int32_t* order, int32_t* slots) const {
+    for (int64_t route = routes.begin; route < routes.end; route++) {
+      const int64_t expert = local_expert(ids, expert_map, experts, route);
+      const int32_t slot = expert < 0 ? -1 : cursors[expert]++;
+      if (slot >= 0) order[slot] = static_cast<int32_t>(route);
+      if (slots) slots[route] = slot;
+    }
+  }
+};
+
+}  // namespace moe::cpu

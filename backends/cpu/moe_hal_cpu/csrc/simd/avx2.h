@@ -1,0 +1,58 @@
+// The primitives of simd/vector.h for AVX2, with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+namespace moe::cpu {
+
+constexpr int kRegisters = 16;
+
+MOE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+MOE_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+MOE_INLINE Floats permute(Floats table, Words index) { return _mm256_permutevar8x32_ps(table, __m256i(index)); }
+
+MOE_INLINE int32_t largest(Ints values) {
+  __m128i best = _mm_max_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+  best = _mm_max_epi32(best, _mm_shuffle_epi32(best, 0x4E));
+  return _mm_cvtsi128_si32(_mm_max_epi32(best, _mm_shuffle_epi32(best, 0xB1)));
+}
+
+MOE_INLINE Words load_shorts(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+MOE_INLINE Words load_bytes(const void* from) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+
+MOE_INLINE Words group_shorts(Words words) {
+  const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  return Words(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(words), _mm256_set_m128i(order, order)), 0xD8));
+}
+MOE_INLINE void store_shorts(void* to, Words words) { store(to, _mm256_castsi256_si128(__m256i(group_shorts(words)))); }
+
+template <int kHalf>
+MOE_INLINE Floats widen_fp16(Words halves) {
+  return _mm256_cvtph_ps(kHalf ? _mm256_extracti128_si256(__m256i(halves), 1)
+                               : _mm256_castsi256_si128(__m256i(halves)));
+}
+MOE_INLINE Floats load_fp16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+
+MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
+  MOE_UNROLL
+  for (int half = 0; half < 2; half++) {
+    // Loading the two 128-bit halves apart does the one step that would cross them.
+    __m256i rows[4];
+    MOE_UNROLL
+    for (int row = 0; row < 4; row++) {
+      const char* low = from + row * stride + 16 * half;
+      rows[row] = _mm256_set_m128i(load<__m128i>(low + 4 * stride), load<__m128i>(low));
+    }
+    const __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
+    const __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
+    to[(4 * half + 0) * to_stride] = Words(_mm256_unpacklo_epi64(a, b));
+    to[(4 * half + 1) * to_stride] = Words(_mm256_unpackhi_epi64(a, b));
+    to[(4 * half + 2) * to_stride] = Words(_mm256_unpacklo_epi64(c, d));
+    to[(4 * half + 3) * to_stride] = Words(_mm256_unpackhi_epi64(c, d));
+  }
+}
+
+}  // namespace moe::cpu

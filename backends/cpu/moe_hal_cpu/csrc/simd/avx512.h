@@ -1,0 +1,85 @@
+// The primitives of simd/vector.h for AVX-512, and those of its bf16 extension.
+#pragma once
+
+// GCC 12 takes the undefined registers in its own intrinsics for mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+namespace moe::cpu {
+
+constexpr int kRegisters = 32;
+
+MOE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+MOE_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+MOE_INLINE Floats permute(Floats table, Words index) { return _mm512_permutexvar_ps(__m512i(index), table); }
+MOE_INLINE int32_t largest(Ints values) { return _mm512_reduce_max_epi32(__m512i(values)); }
+
+MOE_INLINE Words load_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+MOE_INLINE Words load_bytes(const void* from) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+MOE_INLINE void store_shorts(void* to, Words words) { store(to, _mm512_cvtepi32_epi16(__m512i(words))); }
+
+// table[index % 32] in each 16-bit lane.
+MOE_INLINE Words permute_shorts(Words table, Words index) {
+  return Words(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));
+}
+
+MOE_INLINE Words group_shorts(Words words) {
+  constexpr Shorts kOrder = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                             1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  return permute_shorts(words, Words(kOrder));
+}
+
+template <int kHalf>
+MOE_INLINE Floats widen_fp16(Words halves) {
+  return _mm512_cvtph_ps(kHalf ? _mm512_extracti64x4_epi64(__m512i(halves), 1)
+                               : _mm512_castsi512_si256(__m512i(halves)));
+}
+MOE_INLINE Floats load_fp16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+
+MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
+  // First each 128-bit quarter of four rows is transposed by itself, and then the quarters change places.
+  __m512i quads[4][4];
+  MOE_UNROLL
+  for (int quad = 0; quad < 4; quad++, from += 4 * stride) {
+    const __m512i r0 = load<__m512i>(from), r1 = load<__m512i>(from + stride);
+    const __m512i r2 = load<__m512i>(from + 2 * stride), r3 = load<__m512i>(from + 3 * stride);
+    const __m512i a = _mm512_unpacklo_epi32(r0, r1), b = _mm512_unpacklo_epi32(r2, r3);
+    const __m512i c = _mm512_unpackhi_epi32(r0, r1), d = _mm512_unpackhi_epi32(r2, r3);
+    quads[0][quad] = _mm512_unpacklo_epi64(a, b);
+    quads[1][quad] = _mm512_unpackhi_epi64(a, b);
+    quads[2][quad] = _mm512_unpacklo_epi64(c, d);
+    quads[3][quad] = _mm512_unpackhi_epi64(c, d);
+  }
+  MOE_UNROLL
+  for (int word = 0; word < 4; word++) {
+    const __m512i* q = quads[word];
+    const __m512i a = _mm512_shuffle_i32x4(q[0], q[1], 0x88), b = _mm512_shuffle_i32x4(q[2], q[3], 0x88);
+    const __m512i c = _mm512_shuffle_i32x4(q[0], q[1], 0xDD), d = _mm512_shuffle_i32x4(q[2], q[3], 0xDD);
+    to[(word + 0) * to_stride] = Words(_mm512_shuffle_i32x4(a, b, 0x88));
+    to[(word + 4) * to_stride] = Words(_mm512_shuffle_i32x4(c, d, 0x88));
+    to[(word + 8) * to_stride] = Words(_mm512_shuffle_i32x4(a, b, 0xDD));
+    to[(word + 12) * to_stride] = Words(_mm512_shuffle_i32x4(c, d, 0xDD));
+  }
+}
+
+#ifdef __AVX512BF16__
+#define MOE_HAS_BF16_PAIRS
+
+// sum + a.low * b.low + a.high * b.high, where each word holds two bf16 values.
+MOE_INLINE Floats dot_pairs(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
+
+// Puts the low and high nibble of each word's byte `kByte` at the bottom of its low and high 16 bits.
+template <int kByte>
+MOE_INLINE Words spread_nibbles(Words words) {
+  const Ints order = (lane_numbers() % 4 * 4 + kByte) * 0x01010101;
+  return Words(_mm512_srlv_epi16(_mm512_shuffle_epi8(__m512i(words), __m512i(order)), _mm512_set1_epi32(4 << 16)));
+}
+#endif
+
+}  // namespace moe::cpu

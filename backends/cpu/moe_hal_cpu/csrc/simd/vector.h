@@ -1,0 +1,72 @@
+// The vector layer. Arithmetic, comparisons and `?:` come from the compiler's vector types; one small header for each
+// instruction set adds what those cannot say:
+//
+//   fma(a, b, c), sqrt(x)     largest(ints): the highest lane     permute(table, i): table[i % kLanes] in each lane
+//   load_shorts, load_bytes   kLanes narrow integers, one to a lane;  store_shorts: the reverse
+//   group_shorts(words)       every lane's low 16 bits, then every lane's high 16 bits
+//   widen_fp16<half>(words)   the first or second kLanes of a register's 16-bit floats;  store_fp16
+//   load_transposed           a square of 32-bit words, so that lane i holds what came from row i
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "moe_hal/abi.h"
+
+#define MOE_UNROLL _Pragma("GCC unroll 16")
+
+namespace moe::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+constexpr int kVectorBytes = 4 * kLanes;
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+
+template <class T>
+MOE_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+MOE_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+// Subtracting zero, unlike adding it, keeps the sign of -0 and so costs nothing.
+MOE_INLINE Floats splat(float value) { return value - Floats{}; }
+MOE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+MOE_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+// How many lanes are filled when `remaining` elements are left.
+MOE_INLINE int lanes_for(int64_t remaining) { return remaining < kLanes ? static_cast<int>(remaining) : kLanes; }
+
+MOE_INLINE float sum_lanes(Floats values) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; lane++) sum += values[lane];
+  return sum;
+}
+
+}  // namespace moe::cpu
+
+#if defined(__AVX512F__)
+#include "simd/avx512.h"
+#elif defined(__AVX2__)
+#include "simd/avx2.h"
+#else
+#include "simd/portable.h"
+#endif

@@ -1,0 +1,49 @@
+"""Builds and loads the C++ kernels."""
+
+import ctypes
+import os
+import shlex
+from pathlib import Path
+
+import torch
+
+from moe_hal.backend import FORMATS, Kernels
+from moe_hal.native import Launch, Recipe, bind, build
+from moe_hal_cpu import instruction_sets
+
+_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-math-errno",
+    # Panels hold words, floats or bf16 pairs by turns.
+    "-fno-strict-aliasing",
+    # A compiler might fuse a multiply and an add in one tile shape only, and a token's bits would depend on its batch.
+    "-ffp-contract=off",
+)
+
+
+def recipe(instruction_set: str) -> Recipe:
+    return Recipe(
+        name=f"cpu-{instruction_set}",
+        directory=Path(__file__).parent / "csrc",
+        compiler=tuple(shlex.split(os.environ.get("CXX") or "c++")),
+        flags=(*_FLAGS, *instruction_sets.FLAGS[instruction_set]),
+        remedy="install g++ or clang++ (set CXX if it is not `c++`), or run `moe-hal build` where there is one",
+    )
+
+
+def load(instruction_set: str) -> Kernels:
+    return open_library(build(recipe(instruction_set)), instruction_set)
+
+
+def open_library(path: Path, detail: str) -> Kernels:
+    library = ctypes.CDLL(str(path))
+    # Looked up through torch, so that it is the OpenMP runtime which torch's threads belong to, whichever that is.
+    library.moe_use_thread_pool(ctypes.CDLL(torch._C.__file__).GOMP_parallel)
+    return bind(library, _launch, formats=FORMATS, batch_invariant=True, detail=detail)
+
+
+def _launch(device: torch.device) -> Launch:
+    return Launch(0, 0, torch.get_num_threads())

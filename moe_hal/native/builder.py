@@ -1,0 +1,149 @@
+"""Compiles a shared library on first use, into a cache that processes and machines can share.
+
+A library lies at `<cache>/<name>-<recipe>/<compiler>-<checksum>.so`. The recipe's hash covers the sources, the flags
+and the platform, so a machine never meets code that was built for another. The compiler is a level apart, so that an
+image which has lost its compiler still finds what was built for it.
+"""
+
+import atexit
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from moe_hal.errors import BackendUnavailableError
+
+INCLUDE_DIRECTORY = Path(__file__).parent / "include"
+
+_ERROR_LINES = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to build one library.
+
+    Attributes:
+        name: Names the cache folder and the messages.
+        directory: Holds the sources and their headers. Any change in it means a new build.
+        compiler: The command, such as `("c++",)`. It must take `-c`, `-o`, `-I`, `-shared` and `--version`.
+        flags: For compiling. They must name the target in full: never `-march=native`.
+        link_flags: For linking.
+        sources: The files to compile, relative to `directory`. Left out, they are all of its `.cpp` files.
+        remedy: What to do if the compiler is missing or fails.
+    """
+
+    name: str
+    directory: Path
+    compiler: tuple[str, ...]
+    flags: tuple[str, ...]
+    link_flags: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    remedy: str
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("MOE_HAL_CACHE") or platformdirs.user_cache_dir("moe_hal")).absolute()
+
+
+def build(recipe: Recipe) -> Path:
+    """The path of the library, built first if the cache lacks it.
+
+    Raises:
+        BackendUnavailableError: It is not in the cache, and the compiler is missing or fails.
+    """
+    folder = cache_directory() / f"{recipe.name}-{_recipe_hash(recipe)}"
+    if shutil.which(recipe.compiler[0]) is None:
+        if library := _find(folder, "*"):
+            return library
+        raise BackendUnavailableError(f"the compiler {recipe.compiler[0]!r} was not found; {recipe.remedy}")
+
+    compiler = _hash([_run(recipe, "--version").encode()])
+    if library := _find(folder, compiler):
+        return library
+    if not _make_writable(folder):
+        _say(f"cannot write to {folder.parent}, so this build will not be kept; set MOE_HAL_CACHE to another folder")
+        folder = Path(tempfile.mkdtemp(prefix="moe_hal-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with FileLock(folder / "lock"):
+        return _find(folder, compiler) or _compile(recipe, folder, compiler)
+
+
+def _recipe_hash(recipe: Recipe) -> str:
+    target = (sys.platform, platform.machine(), *platform.libc_ver())
+    parts = [repr((target, recipe.flags, recipe.link_flags, recipe.sources)).encode()]
+    for root in (recipe.directory, INCLUDE_DIRECTORY):
+        for path in sorted(root.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                parts += [path.relative_to(root).as_posix().encode(), path.read_bytes()]
+    return _hash(parts)
+
+
+def _hash(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def _find(folder: Path, compiler: str) -> Path | None:
+    """A library whose bytes match the checksum in its name. Loading a truncated one would kill the process."""
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return None
+    for path in sorted(folder.glob(f"{compiler}-*.so")):
+        if os.access(path, os.R_OK) and path.stem.endswith(_hash([path.read_bytes()])):
+            return path
+    return None
+
+
+def _make_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "lock").touch()
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
+
+
+def _compile(recipe: Recipe, folder: Path, compiler: str) -> Path:
+    _say(f"compiling the {recipe.name} kernels with {recipe.compiler[0]}, once, into {folder}")
+    started = time.monotonic()
+    sources = [recipe.directory / name for name in recipe.sources] or sorted(recipe.directory.rglob("*.cpp"))
+    includes = (f"-I{recipe.directory}", f"-I{INCLUDE_DIRECTORY}")
+    # Inside the cache, so that the rename is atomic.
+    with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
+
+        def compile_one(number: int) -> str:
+            output = f"{work}/{number}.o"
+            _run(recipe, *recipe.flags, *includes, "-c", str(sources[number]), "-o", output)
+            return output
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, range(len(sources))))
+        built = Path(work) / "library.so"
+        _run(recipe, "-shared", *objects, "-o", str(built), *recipe.link_flags)
+        library = built.replace(folder / f"{compiler}-{_hash([built.read_bytes()])}.so")
+    _say(f"compiled in {time.monotonic() - started:.0f} s")
+    return library
+
+
+def _run(recipe: Recipe, *arguments: str) -> str:
+    command = (*recipe.compiler, *arguments)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        output = "\n".join((done.stderr + done.stdout).splitlines()[:_ERROR_LINES])
+        raise BackendUnavailableError(
+            f"{recipe.compiler[0]} failed on the {recipe.name} kernels; {recipe.remedy}\n{output}".strip()
+        )
+    return done.stdout
+
+
+def _say(message: str) -> None:
+    print(f"moe_hal: {message}", file=sys.stderr, flush=True)
