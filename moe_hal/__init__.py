@@ -13,7 +13,9 @@ from moe_hal.operators.losses import aux_loss, count_tokens, router_probs, z_los
 from moe_hal.operators.packing import pack_routes, route_dtype
 from moe_hal.operators.routing import Routing, route
 from moe_hal.options import Activation, Groups
+from moe_hal.weights import convert
 from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal.weights.quantize import quantize
 
 __all__ = [
     "Activation",
@@ -32,6 +34,7 @@ __all__ = [
     "align",
     "aux_loss",
     "combine",
+    "convert",
     "count_tokens",
     "fused_experts",
     "get_backend",
@@ -39,6 +42,7 @@ __all__ = [
     "list_backends",
     "pack_routes",
     "permute",
+    "quantize",
     "route",
     "route_dtype",
     "router_probs",

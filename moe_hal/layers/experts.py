@@ -1,17 +1,31 @@
 """A layer's expert weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
 from moe_hal.layers.placement import place
-from moe_hal.operators.checks import check_count
+from moe_hal.operators.checks import check_count, check_shape
 from moe_hal.operators.experts import fused_experts
 from moe_hal.options import Activation, as_activation
+from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.quantize import quantize
+from moe_hal.weights.stored import StoredWeight, read_stored, replace_weight, unwrap
+
+_LEGENDS = {"w13": "[E, 2I, H], or [E, I, H] with no gate", "w2": "[E, H, I]"}
 
 
 class Experts(nn.Module):
-    """E feed-forward networks, held as the `w13`, `w2`, `b13` and `b2` of `fused_experts`."""
+    """E feed-forward networks, held as the `w13`, `w2`, `b13` and `b2` of `fused_experts`.
+
+    `w13` and `w2` are each a parameter or, once quantised, a frozen `StoredWeight`. `load_state_dict` gives them the
+    form that it finds, so a quantised checkpoint loads into a freshly built layer.
+    """
+
+    w13: nn.Parameter | StoredWeight
+    w2: nn.Parameter | StoredWeight
 
     def __init__(
         self,
@@ -43,17 +57,50 @@ class Experts(nn.Module):
     def reset_parameters(self) -> None:
         """Starts each expert's weights as `nn.Linear` would, and its biases at zero."""
         for weight in (self.w13, self.w2):
+            if isinstance(weight, StoredWeight):
+                raise RuntimeError("quantised experts are frozen and cannot be reset; call dequantize() first")
             bound = weight.shape[2] ** -0.5
             nn.init.uniform_(weight, -bound, bound)
         for bias in (self.b13, self.b2):
             if bias is not None:
                 nn.init.zeros_(bias)
 
+    def quantize(self, format: str, *, group_size: int | None = None, zero_points: bool = False) -> "Experts":
+        """Replaces both weights with what `moe_hal.quantize` makes of them, or neither if it raises."""
+        if isinstance(self.w13, StoredWeight) or isinstance(self.w2, StoredWeight):
+            raise ValueError("these experts are quantised already; to round them again, call dequantize() first")
+        return self.set_weights(
+            quantize(self.w13, format, group_size=group_size, zero_points=zero_points),
+            quantize(self.w2, format, group_size=group_size, zero_points=zero_points),
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> "Experts":
+        """Turns quantised weights back into trainable parameters of `dtype`."""
+        for name in _LEGENDS:
+            weight = unwrap(getattr(self, name))
+            if isinstance(weight, QuantizedWeight):
+                replace_weight(self, name, nn.Parameter(weight.dequantize(dtype)))
+        return self
+
+    def set_weights(self, w13: Tensor | QuantizedWeight, w2: Tensor | QuantizedWeight) -> "Experts":
+        """Takes these weights, such as `moe_hal.convert` gives. They are copied only to reach the layer's device."""
+        weights = {"w13": w13, "w2": w2}
+        for name, weight in weights.items():
+            if not isinstance(weight, QuantizedWeight) and not _holds_plain_floats(weight):
+                found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
+                raise TypeError(f"{name} must be a float tensor, Fp8Weight, Int4Weight or Mxfp4Weight, but is {found}")
+            check_shape(name, weight.shape, _LEGENDS[name], getattr(self, name).shape)
+        for name, weight in weights.items():
+            device = getattr(self, name).device
+            placed = weight if device.type == "meta" else weight.to(device)
+            replace_weight(self, name, nn.Parameter(placed) if isinstance(placed, Tensor) else StoredWeight(placed))
+        return self
+
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         return fused_experts(
             x,
-            self.w13,
-            self.w2,
+            unwrap(self.w13),
+            unwrap(self.w2),
             weights,
             ids,
             activation=self.activation,
@@ -62,5 +109,26 @@ class Experts(nn.Module):
             device=self.backend,
         )
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+        for name in _LEGENDS:
+            self._make_room(name, state_dict, prefix + name)
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+
+    def _make_room(self, name: str, state_dict: dict[str, Any], key: str) -> None:
+        """Gives a weight the form that it has in `state_dict`, for torch to copy into."""
+        current = getattr(self, name)
+        if any(found.startswith(f"{key}.") for found in state_dict):
+            stored = StoredWeight(read_stored(state_dict, key))
+            check_shape(key, stored.shape, _LEGENDS[name], current.shape)
+            if not (isinstance(current, StoredWeight) and current.has_form_of(stored)):
+                replace_weight(self, name, stored.to_empty(device=current.device))
+        elif key in state_dict and isinstance(current, StoredWeight):
+            check_shape(key, state_dict[key].shape, _LEGENDS[name], current.shape)
+            replace_weight(self, name, nn.Parameter(torch.empty_like(state_dict[key], device=current.device)))
+
     def extra_repr(self) -> str:
         return f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size}), {self.activation}"
+
+
+def _holds_plain_floats(weight: object) -> bool:
+    return isinstance(weight, Tensor) and weight.is_floating_point() and weight.element_size() > 1

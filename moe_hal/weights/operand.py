@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_hal.weights.nibbles import unpack_nibbles
+
 FORMATS = ("dense", "fp8", "int4", "mxfp4")
 INT4_DEFAULT_ZERO = 8
 MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -54,7 +56,7 @@ class Weight(NamedTuple):
         data = self.data[index]
         if self.format == "fp8":
             return data.to(dtype)
-        nibbles = torch.stack((data & 0xF, data >> 4), dim=-1).flatten(-2)
+        nibbles = unpack_nibbles(data)
         if self.format == "mxfp4":
             magnitudes = torch.tensor(MXFP4_MAGNITUDES, dtype=dtype, device=data.device)
             return torch.cat((magnitudes, -magnitudes))[nibbles.int()]
@@ -65,4 +67,5 @@ class Weight(NamedTuple):
         _, rows, columns = self.shape
         row_block = torch.arange(rows // self.parts, device=grid.device) // self.block_rows
         column_block = torch.arange(columns, device=grid.device) // self.block_columns
-        return grid.unflatten(0, (self.parts, -1))[:, row_block].flatten(0, 1)[:, column_block]
+        runs = grid.reshape(self.parts, grid.shape[0] // self.parts, grid.shape[1])
+        return runs[:, row_block].flatten(0, 1)[:, column_block]

@@ -1,0 +1,203 @@
+"""Quantised experts in `MoE`: running, moving, casting, storing and compiling."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from moe_hal import Fp8Weight, Int4Weight, MoE, quantize
+
+
+def layer(seed=0, hidden=64, width=96, **options):
+    torch.manual_seed(seed)
+    return MoE(hidden, width, 3, 2, **options)
+
+
+def block_fp8(experts):
+    """Blocks that restart at the gate and up boundary, which the scale's shape cannot show, in transposed codes."""
+    codes = [torch.randn(3, *shape).to(torch.float8_e4m3fn).mT for shape in ((64, 192), (96, 64))]
+    w13 = Fp8Weight(codes[0], torch.rand(3, 2, 1) / 8, (128, 128), 2)
+    experts.set_weights(w13, Fp8Weight(codes[1], torch.rand(3).half() / 8))
+
+
+RECIPES = {
+    "fp8": lambda experts: experts.quantize("fp8"),
+    "block-fp8": block_fp8,
+    "int4": lambda experts: experts.quantize("int4"),
+    "int4-zero-points": lambda experts: experts.quantize("int4", zero_points=True),
+    "mxfp4": lambda experts: experts.quantize("mxfp4"),
+}
+X = torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(params=RECIPES)
+def quantized(request):
+    result = layer(expert_bias=True)
+    RECIPES[request.param](result.experts)
+    return result
+
+
+def stored(module):
+    """The quantised weights' entries, with their types and values."""
+    entries = module.experts.state_dict().items()
+    return {key: (tensor.dtype, tensor.tolist()) for key, tensor in entries if key.startswith("w")}
+
+
+def test_runs_and_trains_the_router_as_its_dequantised_twin(quantized):
+    twin = copy.deepcopy(quantized)
+    twin.experts.dequantize()
+    results = []
+    for module in (quantized, twin):
+        x = X.clone().requires_grad_()
+        y = module(x)
+        results.append((y, *torch.autograd.grad(y.square().sum(), (x, module.router.weight, module.experts.b13))))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert [name for name, _ in quantized.experts.named_parameters()] == ["b13", "b2"]
+
+
+def test_frees_the_float_weights():
+    module = layer()
+    original = weakref.ref(module.experts.w13)
+    module.experts.quantize("int4")
+    assert original() is None
+
+
+def test_a_failure_changes_nothing():
+    module = layer()
+    with pytest.raises(ValueError, match="rows of 96"):
+        module.experts.quantize("int4", group_size=64)
+    with pytest.raises(ValueError, match=r"w2 must have shape \[E, H, I\], here \[3, 64, 96\]"):
+        module.experts.set_weights(quantize(module.experts.w13, "fp8"), quantize(module.experts.w2.mT, "fp8"))
+    with pytest.raises(TypeError, match="w13 must be a float tensor"):
+        module.experts.set_weights(module.experts.w13.to(torch.float8_e4m3fn), module.experts.w2)
+    assert torch.equal(module(X), layer()(X))
+
+
+def test_is_not_rounded_twice(quantized):
+    with pytest.raises(ValueError, match="quantised already"):
+        quantized.experts.quantize("int4")
+
+
+def test_casts_pass_codes_and_scales_by(quantized):
+    before, expected = stored(quantized), quantized(X)
+    quantized.double().type(torch.float32).to("cpu", torch.float64).float()
+    assert torch.equal(quantized(X), expected)
+    quantized.half().to(torch.bfloat16)
+    assert stored(quantized) == before
+    assert quantized(X.bfloat16()).dtype == torch.bfloat16
+
+
+def test_moves_with_the_layer(quantized):
+    state, expected = copy.deepcopy(quantized.state_dict()), quantized(X)
+    quantized.to("meta")
+    assert all(tensor.is_meta for tensor in quantized.state_dict().values())
+    quantized.to_empty(device="cpu").load_state_dict(state)
+    assert torch.equal(quantized(X), expected)
+
+
+@pytest.mark.parametrize("target", ["fresh", "meta", *RECIPES])
+def test_loads_from_safetensors_into_any_layer_of_its_shape(quantized, target, tmp_path):
+    save_file(quantized.state_dict(), tmp_path / "layer.safetensors")
+    other = layer(1, expert_bias=True, device="meta" if target == "meta" else None)
+    RECIPES.get(target, id)(other.experts)
+    other.load_state_dict(load_file(tmp_path / "layer.safetensors"), assign=target == "meta")
+    assert stored(other) == stored(quantized)
+    torch.testing.assert_close(other(X), quantized(X))
+
+
+def test_loading_copies_and_keeps_addresses(quantized):
+    other = layer(1, expert_bias=True)
+    other.load_state_dict(quantized.state_dict())
+    address = other.experts.w13.codes.data_ptr()
+    other.load_state_dict(quantized.state_dict())
+    assert other.experts.w13.codes.data_ptr() == address != quantized.experts.w13.codes.data_ptr()
+
+
+def test_a_float_checkpoint_makes_the_layer_dense_again(quantized):
+    dense = layer(1, expert_bias=True)
+    quantized.load_state_dict(dense.state_dict())
+    assert torch.equal(quantized(X), dense(X))
+    assert quantized.experts.w13.requires_grad
+
+
+def version_1(layout, codes, scale, zeros=None):
+    """Both weights of one ungated expert of 32 by 32, with the same 16 or 32 bytes in each row."""
+    parts = {"layout": torch.tensor(layout), "codes": torch.tensor([[codes] * 32], dtype=torch.uint8), "scale": scale}
+    if zeros is not None:
+        parts["zeros"] = zeros
+    return {f"experts.{weight}.{part}": tensor for weight in ("w13", "w2") for part, tensor in parts.items()}
+
+
+# Users have these on disk. Never change them: add the next version beside them.
+VERSION_1 = {
+    "fp8": (version_1([1, 1, 0, 0, 1], [0x38, 0xC4] * 16, torch.tensor([0.5])), [[0.5, -1.5] * 16] * 32),
+    "block-fp8": (
+        version_1([1, 1, 20, 30, 2], [0x38, 0xC4] * 16, torch.tensor([[[1.0, 2], [4, 8]]])),
+        [[1, -3] * 15 + [2, -6]] * 16 + [[4, -12] * 15 + [8, -24]] * 16,
+    ),
+    "int4": (version_1([1, 2, 0, 0, 1], [0xF1] * 16, torch.full((1, 32, 1), -2.0).bfloat16()), [[14, -14] * 16] * 32),
+    "int4-zero-points": (
+        version_1([1, 2, 0, 0, 1], [0xF1] * 16, torch.full((1, 32, 1), 2.0).half(), torch.full((1, 32, 1), 3).byte()),
+        [[-4, 24] * 16] * 32,
+    ),
+    "mxfp4": (version_1([1, 3, 0, 0, 1], [0xF1] * 16, torch.full((1, 32, 1), 129).byte()), [[2, -24] * 16] * 32),
+}
+
+
+def load_version_1(state):
+    module = MoE(32, 32, 1, 1, activation="relu2")
+    module.load_state_dict({**state, "router.weight": module.router.weight})
+    return module
+
+
+@pytest.mark.parametrize(("state", "values"), VERSION_1.values(), ids=VERSION_1)
+def test_version_1_is_read_and_written(state, values):
+    module = load_version_1(state)
+    assert module.experts.w2.unwrap().dequantize().tolist() == [values]
+    torch.testing.assert_close(module.experts.state_dict(prefix="experts."), state, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor", "message"),
+    [
+        ("layout", torch.tensor([2, 9, 0, 0, 1, 7]), "version 2.*upgrade moe-hal"),
+        ("layout", torch.tensor([1, 9, 0, 0, 1]), "a version and a format"),
+        ("layout", torch.tensor([1, 2, 0, 0, 1]).bfloat16(), "must be 5 integers"),
+        ("layout", None, r"experts\.w2\.layout is missing"),
+        ("scale", None, r"experts\.w2\.scale is missing"),
+        ("scale", torch.ones(1, 32, 2), r"experts\.w2: Int4Weight: scale must have shape"),
+        ("codes", torch.ones(1, 32, 16), "do not cast"),
+        ("codes", torch.ones(1, 32, 8).byte(), r"experts\.w2 must have shape \[E, H, I\]"),
+    ],
+)
+def test_a_damaged_or_newer_checkpoint_is_refused(part, tensor, message):
+    state = {**VERSION_1["int4"][0], f"experts.w2.{part}": tensor}
+    with pytest.raises(ValueError, match=message):
+        load_version_1({key: tensor for key, tensor in state.items() if tensor is not None})
+
+
+def test_compiles_to_one_graph(quantized):
+    torch.compiler.reset()
+    compiled = torch.compile(quantized, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(X)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results = [module(X[:3].clone()) for module in (compiled, quantized)]
+    gradients = [torch.autograd.grad(y.sum(), quantized.router.weight) for y in results]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*gradients)
+
+
+def test_exports(quantized):
+    torch.testing.assert_close(torch.export.export(quantized, (X,)).module()(X), quantized(X))
+
+
+def test_inductor_with_mixed_formats_and_a_shared_expert():
+    module = layer(num_shared_experts=1)
+    block_fp8(module.experts)
+    w2 = quantize(module.shared.w2, "int4")
+    module.shared.set_weights(quantize(module.shared.w13, "mxfp4"), Int4Weight(w2.packed, w2.scale.float()))
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(module, fullgraph=True)(X), module(X))
