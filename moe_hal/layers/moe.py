@@ -5,9 +5,11 @@ from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
 from moe_hal.layers.experts import Experts
+from moe_hal.layers.losses import MoEOutput, with_losses
 from moe_hal.layers.router import Router
 from moe_hal.operators import checks
 from moe_hal.options import Activation, Groups
+from moe_hal.torch_ops.counting import count_in_backward
 
 
 class MoE(nn.Module):
@@ -17,6 +19,8 @@ class MoE(nn.Module):
         activation: An `Activation`, or its kind.
         score, renormalize, scale, groups: As for `route`. `scale` does not apply to the shared experts.
         router_bias: Give the router an fp32 bias that steers its choice.
+        bias_update_rate: How far each `rebalance` moves that bias against the load. It implies `router_bias`.
+        balanced: For benchmarks only: deal the routes out evenly, whatever the router says.
         expert_bias: Give the experts' GEMMs biases.
         num_shared_experts: How many shared experts there are. They run as one wide expert.
         shared_intermediate_size: The width of each; `intermediate_size` if left out.
@@ -36,6 +40,8 @@ class MoE(nn.Module):
         scale: float = 1.0,
         groups: Groups | None = None,
         router_bias: bool = False,
+        bias_update_rate: float = 0.0,
+        balanced: bool = False,
         expert_bias: bool = False,
         num_shared_experts: int = 0,
         shared_intermediate_size: int | None = None,
@@ -58,6 +64,8 @@ class MoE(nn.Module):
             scale=scale,
             groups=groups,
             bias=router_bias,
+            bias_update_rate=bias_update_rate,
+            balanced=balanced,
             device=device,
             dtype=dtype,
         )
@@ -71,19 +79,46 @@ class MoE(nn.Module):
         shared_width = num_shared_experts * (shared_intermediate_size or intermediate_size)
         self.shared = experts(shared_width, 1) if num_shared_experts else None
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Maps `x` [..., H] to the same shape. Where `mask` [...] is false, the token is padding and gives zeros."""
+    @property
+    def load(self) -> Tensor:
+        """int64 [E]: how many tokens have trained each expert since the last `rebalance`.
+
+        Tokens are counted in training mode, as backward passes through the layer.
+        """
+        return self.router.load
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, ids: Tensor | None = None, return_losses: bool = False
+    ) -> Tensor | MoEOutput:
+        """Maps `x` [..., S, H] to the same shape.
+
+        Args:
+            mask: [..., S], false for padding, which gives zeros and is left out of losses and loads.
+            ids: [..., S, K] recorded choices to replay, as for `route`.
+            return_losses: Return a `MoEOutput`, which adds the balancing losses for the caller to weight.
+        """
         if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != self.hidden_size:
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"x must be a tensor of shape [..., {self.hidden_size}], but is {found}")
         tokens = x.reshape(-1, self.hidden_size)
+        if ids is not None:
+            checks.check_tensor("ids", ids, "[*x.shape[:-1], K]", (*x.shape[:-1], self.router.top_k), x)
+            ids = ids.reshape(-1, self.router.top_k)
         if mask is not None:
             checks.check_tensor("mask", mask, "x.shape[:-1]", x.shape[:-1], x)
-            mask = mask.reshape(-1)
+            mask = checks.as_mask(mask.reshape(-1), tokens.shape[0], x)
+            if torch.is_grad_enabled():
+                # Attention can leave NaN in padding, and 0 · NaN would reach the router's weight gradient.
+                tokens = torch.where(mask[:, None], tokens, 0)
 
-        weights, ids = self.router(tokens, mask)
-        y: Tensor = self.experts(tokens, weights, ids)
+        logits, (weights, chosen) = self.router(tokens, mask, ids)
+        if self.training and weights.requires_grad:
+            weights = count_in_backward(weights, chosen, self.load)
+        y: Tensor = self.experts(tokens, weights, chosen)
+        if self.training and y.requires_grad and not weights.requires_grad:  # Only the experts are being trained.
+            y = count_in_backward(y, chosen, self.load)
         if self.shared is not None:
             # Expert 0 for every real token, and -1 for padding.
-            y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), ids.amax(1, keepdim=True).clamp(max=0))
-        return y.view(x.shape)
+            y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
+        y = y.view(x.shape)
+        return with_losses(y, self.router, logits, chosen, mask) if return_losses else y

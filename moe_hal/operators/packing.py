@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moe_hal.backend.ranges import check_ids
 from moe_hal.backend.selection import Device
 from moe_hal.operators import checks
+from moe_hal.torch_ops import routing as ops
 
 
 def route_dtype(num_experts: int | None) -> torch.dtype:
@@ -22,6 +22,6 @@ def pack_routes(ids: Tensor, num_experts: int | None, *, device: Device = None) 
     """A copy of `ids`, of any shape and integer type, in `route_dtype(num_experts)`. An id out of range raises."""
     dtype = route_dtype(num_experts)
     wide = checks.as_ids("ids", ids, "[...]", (None,) * getattr(ids, "ndim", 0))
-    checks.check_backend_serves(device, ids)
-    check_ids(wide, torch.iinfo(dtype).max + 1 if num_experts is None else num_experts)
-    return wide.to(dtype, copy=True)
+    limit = torch.iinfo(dtype).max + 1 if num_experts is None else num_experts
+    result: Tensor = ops.pack_routes(wide, limit, dtype, checks.device_name(device))
+    return result

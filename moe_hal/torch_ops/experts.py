@@ -56,6 +56,9 @@ def _run(kernels: Dispatcher, results: tuple[Tensor, Tensor], *arguments: Any) -
 def _save(ctx: Any, results: tuple[Tensor, Tensor], *arguments: Any) -> None:
     ctx.mark_non_differentiable(results[1])
     ctx.set_materialize_grads(False)
+    kept = arguments[4]
+    if kept and "w13" not in ctx.wanted:  # Nothing else reads the input.
+        arguments = (None, *arguments[1:])
     ctx.is_tensor = [isinstance(argument, Tensor) for argument in arguments]
     ctx.others = [argument for argument in arguments if not isinstance(argument, Tensor)]
     ctx.save_for_backward(results[1], *(argument for argument in arguments if isinstance(argument, Tensor)))
@@ -90,7 +93,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: object) -> dict[str, Tensor]:
     found = {}
     if "weights" in wanted:
         if b2 is not None:
-            bias_as_weight = Weight("dense", b2.to(x.dtype)[:, None])
+            bias_as_weight = Weight("dense", b2.to(grad.dtype)[:, None])
             grad_row_weights = grad_row_weights + multiply(grad_rows, bias_as_weight, offsets, device, wide=True)[:, 0]
         found["weights"] = gather_values(grad_row_weights, slots, device)
     if "w2" in wanted:

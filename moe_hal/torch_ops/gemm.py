@@ -29,12 +29,9 @@ def multiply(
 
 def weight_grad(grad: Tensor, rows: Tensor, offsets: Tensor, device: str, *, transposed: bool) -> Tensor:
     """The [E, out, in] gradient, laid out as the weight is, so that autograd need not copy it."""
-    result: Tensor
-    if transposed:
-        result = grouped_weight_grad(rows, grad, offsets, False, device).mT
-    else:
-        result = grouped_weight_grad(grad, rows, offsets, False, device)
-    return result
+    left, right = (rows, grad) if transposed else (grad, rows)
+    result: Tensor = grouped_weight_grad(left, right, offsets, False, device)
+    return result.mT if transposed else result
 
 
 def sum_runs(rows: Tensor, weights: Tensor | None, offsets: Tensor, device: str, *, wide: bool) -> Tensor:

@@ -128,9 +128,10 @@ def _combine_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
         keys, routes = torch.where(slots < 0, ctx.num_rows, slots).flatten().sort(stable=True)
         row_ids = torch.arange(ctx.num_rows, dtype=keys.dtype, device=keys.device)
         ends = torch.searchsorted(keys, row_ids, right=True, out_int32=True)
-        grad_of_routes = gather_rows(grad, routes.int(), slots.shape[1], ctx.device)
-        route_weights = None if weights is None else weights.flatten()[routes]
-        found["rows"] = sum_runs(grad_of_routes, route_weights, ends, ctx.device, wide=False)
+        # Weighted by `combine`, since `sum_runs` would first round the weights to the rows' type.
+        tokens = (routes // torch.sym_max(slots.shape[1], 1)).int()[:, None]
+        route_weights = None if weights is None else weights.flatten()[routes][:, None]
+        found["rows"] = sum_runs(combine(grad, tokens, route_weights, ctx.device), None, ends, ctx.device, wide=False)
     if "weights" in ctx.wanted:
         read = gather_rows(rows, slots.flatten(), 1, ctx.device).view(*slots.shape, rows.shape[1])
         found["weights"] = torch.where(slots >= 0, (read * widen(grad)[:, None]).sum(2), 0)

@@ -18,7 +18,7 @@ from moe_hal.weights.operand import Weight
 Op = Callable[..., Any]
 FlatWeight = tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]
 
-_LIBRARY = torch.library.Library("moe_hal", "DEF")
+LIBRARY = torch.library.Library("moe_hal", "DEF")
 _FOR_EMPTY_INPUTS = Dispatcher("reference", REFERENCE_KERNELS)
 
 
@@ -44,9 +44,9 @@ def define(schema: str, outputs: Op, run: Op) -> Op:
             run(kernels, results, *inputs)
         return results
 
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"moe_hal::{name}", lambda *arguments: outputs(*arguments[:-1]), lib=_LIBRARY)
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"moe_hal::{name}", lambda *arguments: outputs(*arguments[:-1]), lib=LIBRARY)
     op: Op = getattr(torch.ops.moe_hal, name).default
     return op
 
@@ -66,7 +66,7 @@ def differentiate(op: Any, save: Op, backward: Op) -> None:
         found = backward(ctx, *grads)
         return tuple(found.get(name) for name in names)
 
-    torch.library.register_autograd(op, in_argument_order, setup_context=setup_context, lib=_LIBRARY)
+    torch.library.register_autograd(op, in_argument_order, setup_context=setup_context, lib=LIBRARY)
 
 
 def autocasting(device_type: str) -> bool:

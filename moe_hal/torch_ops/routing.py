@@ -1,4 +1,4 @@
-"""The `route` and `aux_loss` ops."""
+"""The `route`, `pack_routes` and `aux_loss` ops."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_hal.backend.contract import RouteOptions
 from moe_hal.backend.dispatch import Dispatcher
 from moe_hal.backend.memory import empty
+from moe_hal.backend.ranges import check_ids
 from moe_hal.options import Groups
 from moe_hal.reference import formulas
 from moe_hal.torch_ops.library import define, differentiate
@@ -62,6 +63,21 @@ route = define(
     _run_route,
 )
 differentiate(route, _save_route, _route_backward)
+
+
+def _packed_output(ids: Tensor, num_experts: int, dtype: torch.dtype) -> Tensor:
+    return empty(ids.shape, dtype, ids.device)
+
+
+def _run_pack(kernels: Dispatcher, out: Tensor, ids: Tensor, num_experts: int, dtype: torch.dtype) -> None:
+    check_ids(ids, num_experts)
+    out.copy_(ids)
+
+
+# An op, so that compiled code keeps the check.
+pack_routes = define(
+    "pack_routes(Tensor ids, SymInt num_experts, ScalarType dtype, str device) -> Tensor", _packed_output, _run_pack
+)
 
 
 def _aux_loss_output(probs: Tensor, *_: object) -> Tensor:

@@ -1,0 +1,55 @@
+"""A layer's balancing losses. They are returned, not stored, so checkpointing and compilers see plain data flow."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moe_hal.layers.router import Router
+from moe_hal.operators.losses import aux_loss, router_probs, z_loss
+from moe_hal.torch_ops.counting import count_routes
+
+
+class MoEOutput(NamedTuple):
+    """What `MoE` returns with `return_losses=True`. The losses are unweighted fp32 scalars that ignore padding.
+
+    It is flat because reentrant checkpointing cuts the gradient of a tensor inside a nested result.
+
+    Attributes:
+        output: What the layer returns otherwise.
+        aux_loss: The balancing loss over the whole batch; 1 at perfect balance.
+        sequence_aux_loss: The same within each sequence, averaged over the sequences that have a real token.
+        z_loss: The mean of logsumexp(logits)².
+        tokens_per_expert: int64 [E], this call's load.
+    """
+
+    output: Tensor
+    aux_loss: Tensor
+    sequence_aux_loss: Tensor
+    z_loss: Tensor
+    tokens_per_expert: Tensor
+
+
+def with_losses(output: Tensor, router: Router, logits: Tensor, ids: Tensor, mask: Tensor | None) -> MoEOutput:
+    """`output` is [..., S, H], so its shape says where sequences end. The other tensors have a row for each token."""
+    sequences, length = math.prod(output.shape[:-2]), output.shape[-2] if output.ndim > 1 else 1
+    num_experts, top_k, device = router.num_experts, router.top_k, router.backend
+
+    probs = router_probs(logits, score=router.score, mask=mask)
+    counts = count_routes(ids.view(sequences, length * top_k), num_experts)
+    lengths = counts.new_full((sequences,), length) if mask is None else mask.view(sequences, length).sum(1)
+    load = counts.sum(0)
+    batch_loss = aux_loss(probs, load, top_k=top_k, total_tokens=lengths.sum(), device=device)
+
+    # Lengths differ, so each sequence is reduced to one average token first.
+    divisors = lengths.clamp(min=1).to(probs.dtype)[:, None]
+    mean_probs = probs.view(sequences, length, num_experts).sum(1) / divisors
+    sequence_losses = aux_loss(
+        mean_probs.view(1, sequences * num_experts),
+        (counts / divisors).flatten(),
+        top_k=top_k,
+        num_experts=num_experts,
+        device=device,
+    )
+    sequence_loss = sequence_losses / (lengths > 0).sum().clamp(min=1)
+    return MoEOutput(output, batch_loss, sequence_loss, z_loss(logits, mask=mask), load)
