@@ -115,7 +115,8 @@ def test_huge_weights(subject: Subject, format: str) -> None:
     alone = inputs.experts_arguments(3, 1, 1, 2048, 512, BF16)
     if format == "fp8":
         alone["w13"] = alone["w13"].to(torch.float8_e4m3fn)
-    arguments = subject.place(alone) | {name: with_last(subject, experts, alone[name]) for name in ("w13", "w2")}
+    arguments = subject.place(alone)
+    arguments |= {name: with_last(subject, experts, alone[name]) for name in ("w13", "w2")}
     arguments["ids"] += experts - 1
     if format == "fp8":
         arguments["w13"] = Fp8Weight(arguments["w13"], torch.ones(experts, device=subject.device))

@@ -38,7 +38,7 @@ def by_rows(subject: Subject, operator: Operator, **arguments: Any) -> None:
     got = named_tensors(subject.run(operator, **arguments), "result")
     expected = named_tensors(subject.oracle(operator, **arguments), "result")
     for name, tensor in got.items():
-        if tensor.ndim > 1 and not name.endswith(("weights", "logits", "router.weight")):
+        if tensor.ndim > 1 and not name.endswith(("weights", "logits", "router")):
             bounds.assert_rows(tensor, expected[name], dtype, name)
         else:
             # A routing gradient has so few terms to a row that they can cancel, so all its rows count as one.
@@ -47,7 +47,8 @@ def by_rows(subject: Subject, operator: Operator, **arguments: Any) -> None:
 
 def routing(subject: Subject, **arguments: Any) -> None:
     """For `route`."""
-    check_routing(subject, *subject.run(moe_hal.route, **arguments), arguments)
+    weights, ids = subject.run(moe_hal.route, **arguments)
+    check_routing(subject, weights, ids, arguments)
 
 
 def check_routing(subject: Subject, weights: Tensor, ids: Tensor, arguments: Arguments) -> None:
@@ -96,5 +97,5 @@ def _groups_nearly_tie(choice: Tensor, size: Tensor, groups: moe_hal.Groups | No
     if groups is None or groups.keep == groups.count:
         return torch.zeros(len(choice), 1, dtype=torch.bool)
     ranked = choice.unflatten(1, (groups.count, -1)).topk(groups.best).values.sum(2).sort(descending=True).values
-    gap = ranked[:, groups.keep - 1] - ranked[:, groups.keep]
+    gap: Tensor = ranked[:, groups.keep - 1] - ranked[:, groups.keep]
     return (gap <= 2 * NEAR_TIE * groups.best * size.amax(1))[:, None]

@@ -37,8 +37,7 @@ class Fences:
         """An allocator for `moe_hal.backend.empty`."""
         memory = _guarded(math.prod(shape) * dtype.itemsize, self._dirt, device)
         self._regions.append(_Region(f"an output or scratch tensor ({dtype}, {list(shape)})", memory, None))
-        tensor = torch.empty(0, dtype=dtype, device=device)
-        return tensor.set_(memory.untyped_storage(), GUARD_BYTES // dtype.itemsize, tuple(shape))
+        return _inside(memory, torch.empty(shape, dtype=dtype, device="meta"))
 
     def place(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
         """A guarded copy of an input on `device`, with the same strides, alignment and gaps."""
@@ -46,9 +45,7 @@ class Fences:
         memory = _guarded(len(original), GUARD, device)
         memory[GUARD_BYTES:-GUARD_BYTES] = original
         self._regions.append(_Region(f"the input {name}", memory, original))
-        start = GUARD_BYTES // tensor.element_size() + tensor.storage_offset()
-        placed = torch.empty(0, dtype=tensor.dtype, device=device)
-        return placed.set_(memory.untyped_storage(), start, tensor.shape, tensor.stride())
+        return _inside(memory, tensor)
 
     def check(self) -> None:
         """Fails if a guard or an input has changed."""
@@ -74,6 +71,13 @@ def check_written(name: str, result: Tensor) -> None:
 
 def bits(tensor: Tensor) -> Tensor:
     return tensor.view(_SAME_SIZE_INTEGER[tensor.element_size()])
+
+
+def _inside(memory: Tensor, like: Tensor) -> Tensor:
+    """A tensor between the guards, laid out as `like` is in its own storage. To autograd it is no view."""
+    start = GUARD_BYTES // like.element_size() + like.storage_offset()
+    tensor = torch.empty(0, dtype=like.dtype, device=memory.device)
+    return tensor.set_(memory.untyped_storage(), start, like.shape, like.stride())
 
 
 def _same_bytes(left: Tensor, right: Tensor) -> bool:

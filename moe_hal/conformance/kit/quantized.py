@@ -3,6 +3,7 @@
 Neighbouring scales differ by up to 16 times. Near-equal ones would hide a kernel that reads the wrong one.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -64,4 +65,4 @@ def _bytes(*shape: int) -> Tensor:
 
 def _scales(shape: tuple[int, ...], typical_code: float, columns: int) -> Tensor:
     """Scales with which a GEMM roughly keeps its input's size."""
-    return torch.exp2(torch.rand(shape) * 4 - 3) / (typical_code * float(columns) ** 0.5)
+    return torch.exp2(torch.rand(shape) * 4 - 3) / (typical_code * math.sqrt(columns))

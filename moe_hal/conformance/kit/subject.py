@@ -1,7 +1,7 @@
 """The backend under test, and the oracle that it is compared with."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pytest
@@ -52,11 +52,11 @@ class Subject:
 
     def oracle(self, operator: Operator, **arguments: Any) -> Any:
         """The same call on the reference, in float64 on the CPU."""
-        with self.backend.dispatcher.observed_by(None):
+        with self.unwatched():
             return operator(**map_floats(Tensor.double, arguments), device="reference")
 
     def rejects(self, operator: Operator, naming: str, **arguments: Any) -> None:
-        """Checks that a bad index is refused: on the host by a ValueError that matches `naming`, else by an assertion."""
+        """Checks that a bad index is refused: on the host by a ValueError that has `naming`, else by an assertion."""
         self._require_first(arguments)
         if self.device.type != "cpu":
             isolation.expect_assertion(self.name, operator, arguments, self._note)
@@ -81,11 +81,13 @@ class Subject:
         if dtype is not None and dtype.is_floating_point and dtype not in self.backend.kernels.dtypes:
             pytest.skip(f"the backend does not serve {dtype_name(dtype)}")
 
-    @contextmanager
-    def watched(self) -> Iterator[None]:
+    def watched(self) -> AbstractContextManager[None]:
         """Records every kernel call."""
-        with self.backend.dispatcher.observed_by(lambda *call: self._note(describe_call(*call))):
-            yield
+        return self.backend.dispatcher.observed_by(lambda *call: self._note(describe_call(*call)))
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        """For the oracle's calls, which would count twice when the backend under test is the reference."""
+        return self.backend.dispatcher.observed_by(None)
 
     def _note(self, call: KernelCall) -> None:
         self.stood_in |= call.stood_in

@@ -1,0 +1,136 @@
+"""What must not change a result: running again, the rest of the batch, the thread count, or an earlier call."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import pytest
+import torch
+from torch import Tensor
+
+from moe_hal import Groups, align, aux_loss, combine, fused_experts, grouped_gemm, permute, route
+from moe_hal.conformance.kit import compare, inputs
+from moe_hal.conformance.kit.bounds import assert_rows, assert_same_bits
+from moe_hal.conformance.kit.inputs import LAYOUTS, Arguments, ints, normal
+from moe_hal.conformance.kit.layer import layer_arguments, moe_layer
+from moe_hal.conformance.kit.quantized import FORMATS
+from moe_hal.conformance.kit.shapes import standard
+from moe_hal.conformance.kit.subject import Operator, Subject, on_cpu
+from moe_hal.conformance.kit.trees import map_tensors, named_tensors
+
+# An operator, its arguments, and those of them that have a row for each token.
+Batch = tuple[Operator, Arguments, tuple[str, ...]]
+
+
+def routing(tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    options = {"top_k": 4, "bias": normal(width, scale=0.01), "groups": Groups(2, 1)}
+    return route, {"logits": normal(tokens, width, dtype=dtype), **options}, ("logits",)
+
+
+def combining(tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    return combine, inputs.combine_arguments(tokens, 5, width, dtype), ("slots", "weights")
+
+
+def one_run(rows: Tensor, weight: Tensor, device: str) -> Tensor:
+    return grouped_gemm(rows, weight, ints([len(rows)]).to(rows.device), device=device)
+
+
+def gemm(tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    return (
+        one_run,
+        {"rows": normal(tokens, width, dtype=dtype), "weight": inputs.matrices(1, 37, width, dtype)},
+        ("rows",),
+    )
+
+
+def experts(form: str, tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    arguments = inputs.experts_arguments(tokens, 3, 3, width, width // 2, dtype, biases=True, dropped=0.1)
+    for name in ("w13", "w2"):
+        if form in FORMATS:
+            arguments[name] = FORMATS[form](*arguments[name].shape)
+        elif form in LAYOUTS:
+            arguments[name] = LAYOUTS[form](arguments[name])
+    return fused_experts, arguments, ("x", "weights", "ids")
+
+
+def layer(tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    return moe_layer, layer_arguments(tokens, width, dtype), ("x",)
+
+
+BATCHES: dict[str, Callable[[int, int, torch.dtype], Batch]] = {
+    "route": routing,
+    "combine": combining,
+    "gemm": gemm,
+    **{f"experts_{form}": partial(experts, form) for form in ("dense", "transposed", *FORMATS)},
+    "layer": layer,
+}
+
+
+@pytest.fixture
+def invariant(subject: Subject) -> Subject:
+    if not subject.backend.kernels.batch_invariant:
+        pytest.skip("the backend does not declare itself batch-invariant")
+    subject.repeats = False
+    return subject
+
+
+@pytest.fixture
+def restored_threads() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(35, 64), standard(700, 576)])
+@pytest.mark.parametrize("name", BATCHES)
+def test_batch_invariance(invariant: Subject, name: str, tokens: int, width: int, dtype: torch.dtype) -> None:
+    operator, arguments, per_token = BATCHES[name](tokens, width, dtype)
+    whole = invariant.run(operator, **arguments)
+    for count in [count for count in (1, 5, 40, 200) if count < tokens]:
+        some = torch.randperm(tokens)[:count]
+        part = invariant.run(operator, **arguments | {key: arguments[key][some] for key in per_token})
+        same_tokens = {key: tensor[some] for key, tensor in named_tensors(whole).items()}
+        assert_same_bits(part, same_tokens, f"a batch of {count} and one of {tokens}")
+
+
+@pytest.mark.standard
+@pytest.mark.usefixtures("restored_threads")
+@pytest.mark.parametrize("tokens", [1, 150])
+@pytest.mark.parametrize("name", BATCHES)
+def test_thread_invariance(invariant: Subject, name: str, tokens: int, dtype: torch.dtype) -> None:
+    operator, arguments, _ = BATCHES[name](tokens, 576, dtype)
+    torch.set_num_threads(1)
+    alone = invariant.run(operator, **arguments)
+    for threads in (2, 5):
+        torch.set_num_threads(threads)
+        assert_same_bits(invariant.run(operator, **arguments), alone, f"runs on {threads} threads and on 1")
+
+
+@pytest.mark.parametrize("tokens", [24, standard(3000)])
+def test_runs_repeat_bit_for_bit(subject: Subject, tokens: int, dtype: torch.dtype) -> None:
+    """Many routes meet in each sum here, so any order that is left to a race shows."""
+    subject.repeats = True
+    arguments = inputs.experts_arguments(tokens, 3, 3, 40, 24, dtype, biases=True)
+    x, ids, logits = arguments["x"], arguments["ids"], normal(tokens, 40, dtype=dtype)
+    subject.run(route, logits=logits, top_k=3)
+    subject.run(align, ids=ids, num_experts=3, block_size=16)
+    rows, _, slots = subject.run(permute, x=x, ids=ids, num_experts=3)
+    subject.run(combine, rows=rows, slots=slots, weights=arguments["weights"])
+    subject.run(aux_loss, probs=logits.softmax(1), tokens_per_expert=torch.randint(0, 99, (40,)), top_k=3)
+    subject.run(fused_experts, **arguments)
+    subject.run(compare.gradients(fused_experts, "x", "w13", "w2", "weights", "b13", "b2"), **arguments, upstream=x)
+
+
+@pytest.mark.parametrize("form", ["dense", "transposed", *FORMATS])
+def test_weights_are_read_in_place(subject: Subject, form: str, dtype: torch.dtype) -> None:
+    """The second values arrive at the same addresses and with no version bump, so any kept copy would be stale."""
+    first, second = (experts(form, 5, 64, dtype)[1] for _ in range(2))
+    placed, updates = subject.place(first), named_tensors(second)
+    for values in (first, second):
+        for operator in (fused_experts, first_gemm):
+            result = on_cpu(operator(**placed, device=subject.name))
+            assert_rows(result, subject.oracle(operator, **values), dtype, "the result for the current weights")
+        map_tensors(lambda name, tensor: tensor.data.copy_(updates[name]), placed)
+
+
+def first_gemm(x: Tensor, w13: Tensor, device: str, **_: object) -> Tensor:
+    return grouped_gemm(x, w13, ints([1, 1, len(x)]).to(x.device), device=device)
