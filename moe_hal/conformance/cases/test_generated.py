@@ -79,7 +79,8 @@ def gemms(subject: Subject, draw: Draws, dtype: torch.dtype) -> None:
     arguments = draw.restride(inputs.gemm_arguments(sizes, out, width, dtype, tail))
     grad = draw.restride({"grad": inputs.run_rows(sizes, out, dtype, tail)})["grad"]
     compare.as_sums(subject, grouped_gemm, **arguments, bias=normal(len(sizes), out) if draw.flag("bias") else None)
-    if sum(sizes) + tail:  # Kernels never see an empty input.
+    if sum(sizes) + tail:  # Kernels never see an empty input, or strided indices.
+        arguments["offsets"] = inputs.offsets_of(sizes)
         compare.as_sums(subject, kernel_calls.untransposed_gemm, **arguments | {"rows": grad})
         del arguments["weight"]
         compare.as_sums(subject, kernel_calls.grouped_weight_grad, grad=grad, **arguments)
