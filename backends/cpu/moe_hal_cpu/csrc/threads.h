@@ -33,20 +33,21 @@ struct Range {
 // Hands out [0, total) in runs that shrink toward the end, so that threads finish together.
 class Claims {
  public:
-  Claims(int64_t total, int threads, int64_t longest)
-      : total_(total), divisor_(threads == 1 ? 1 : 2 * threads), longest_(longest) {}
+  Claims(int64_t total, int threads, int64_t longest, int64_t shortest = 1)
+      : total_(total), divisor_(threads == 1 ? 1 : 2 * threads), longest_(longest), shortest_(shortest) {}
 
   bool next(Range& range) {
     range.begin = taken_.load(std::memory_order_relaxed);
     do {
       if (range.begin >= total_) return false;
-      range.end = range.begin + std::min(ceil_div(total_ - range.begin, divisor_), longest_);
+      range.end =
+          std::min(range.begin + std::clamp(ceil_div(total_ - range.begin, divisor_), shortest_, longest_), total_);
     } while (!taken_.compare_exchange_weak(range.begin, range.end, std::memory_order_relaxed));
     return true;
   }
 
  private:
-  const int64_t total_, divisor_, longest_;
+  const int64_t total_, divisor_, longest_, shortest_;
   std::atomic<int64_t> taken_{0};
 };
 

@@ -198,12 +198,17 @@ int64_t Product::workspace_size(DType dtype, int64_t rows, int64_t depth) {
   return sizeof(Workspace) / kVectorBytes + rows * padded_steps(dtype, depth) / kLanes + kBlockSteps;
 }
 
-void Product::stage_row(int64_t row, Line values) {
+void Product::stage_row(int row, Line values, Line upcoming) {
   with_math(dtype_, [&](auto math) {
     constexpr int64_t kBlockDepth = kBlockSteps * math.kValues;
     uint32_t* to = workspace_at(workspace_).staged(0, rows_) + row * kBlockSteps;
     for (int64_t first = 0; first < depth_; first += kBlockDepth, to += rows_ * kBlockSteps) {
-      write_words<decltype(math)>(values.from(first), std::min(kBlockDepth, depth_ - first), to);
+      const int64_t count = std::min(kBlockDepth, depth_ - first);
+      // Rows lie far apart, and streaming the weights has pushed them out of the cache.
+      for (int64_t byte = 0; upcoming.stride == 1 && byte < count * bytes_of(dtype_); byte += kCacheLine) {
+        __builtin_prefetch(upcoming.at(first) + byte, 0, 2);
+      }
+      write_words<decltype(math)>(values.from(first), count, to);
     }
   });
 }
@@ -212,7 +217,7 @@ void Product::stage_columns(const Strip& strip) {
   if (strip.matrix.sums_down_columns) {
     return with_math(dtype_, [&](auto math) { stage_through_panels<decltype(math)>(workspace_at(workspace_), strip); });
   }
-  for (int row = 0; row < rows_; row++) stage_row(row, strip.matrix.data.row(strip.columns.begin + row));
+  stage_rows([&](int row) { return strip.matrix.data.row(strip.columns.begin + row); });
 }
 
 void Product::multiply(const Strip& strip, const Strip* next, Sums sums) const {

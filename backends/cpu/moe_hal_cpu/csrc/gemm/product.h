@@ -26,9 +26,13 @@ class Product {
 
   Product(DType dtype, Words* workspace) : dtype_(dtype), workspace_(workspace) {}
 
-  // Starts a new set of input rows. Then give each to `stage_row`, or all at once to `stage_columns`.
+  // Starts a new set of input rows. Then call `stage_rows` or `stage_columns`.
   void reset(int64_t rows, int64_t depth) { rows_ = static_cast<int>(rows), depth_ = depth; }
-  void stage_row(int64_t row, Line values);
+  // line_of(row) is each input row.
+  template <class LineOf>
+  void stage_rows(LineOf line_of) {
+    for (int row = 0; row < rows_; row++) stage_row(row, line_of(row), line_of(std::min(row + 2, rows_ - 1)));
+  }
   // The input rows are the output columns of `strip`.
   void stage_columns(const Strip& strip);
 
@@ -36,6 +40,8 @@ class Product {
   void multiply(const Strip& strip, const Strip* next, Sums sums) const;
 
  private:
+  void stage_row(int row, Line values, Line upcoming);
+
   DType dtype_;
   Words* workspace_;
   int rows_ = 0;

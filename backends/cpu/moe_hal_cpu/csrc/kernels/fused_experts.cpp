@@ -41,9 +41,7 @@ struct UpPass {
   int64_t columns() const { return args.w13.rows() - twin_offset(); }
 
   void stage(const Piece& piece, Product& product) const {
-    for (int row = 0; row < piece.rows; row++) {
-      product.stage_row(row, Line::row_of(args.x, chunk.token_of(piece.first_row + row)));
-    }
+    product.stage_rows([&](int row) { return Line::row_of(args.x, chunk.token_of(piece.first_row + row)); });
   }
 
   void finish(const Piece& piece, Range columns, Sums gates, Sums ups) const {
@@ -83,8 +81,7 @@ struct DownPass {
   int64_t twin_offset() const { return 0; }
 
   void stage(const Piece& piece, Product& product) const {
-    for (int row = 0; row < piece.rows; row++)
-      product.stage_row(row, Line::row_of(chunk.hidden, piece.first_row + row));
+    product.stage_rows([&](int row) { return Line::row_of(chunk.hidden, piece.first_row + row); });
   }
 
   void finish(const Piece& piece, Range columns, Sums sums, Sums) const {
@@ -127,7 +124,7 @@ struct Bands {
   Bands(int64_t columns, int threads)
       : tiles(ceil_div(columns, kTileColumns)),
         token_parts(ceil_div(threads, tiles)),
-        widest_tiles(std::min(kWidestBand / kTileColumns, ceil_div(tiles, threads))) {}
+        widest_tiles(ceil_div(tiles, round_up(ceil_div(columns, kWidestBand), threads))) {}
 
   int64_t totals_size(int64_t tokens) const {
     return ceil_div(tokens, token_parts) * (widest_tiles * kTileColumns + kLanes);
@@ -137,7 +134,10 @@ struct Bands {
 void run_down_pass(const Chunk& chunk, Range tokens, const Pieces& pieces, const Bands& bands, const Workspaces& spaces,
                    const PerThread<float>& totals) {
   const int64_t columns = chunk.args.out.size[1], part_size = ceil_div(tokens.size(), bands.token_parts);
-  Claims claims(ceil_div(tokens.size(), part_size) * bands.tiles, spaces.threads, bands.widest_tiles);
+  // Every band stages all the hidden rows again, so bands narrow toward the end only where those are few.
+  const bool few_rows = tokens.size() * chunk.args.ids.size[1] <= kTileRows * pieces.size();
+  Claims claims(ceil_div(tokens.size(), part_size) * bands.tiles, spaces.threads, bands.widest_tiles,
+                few_rows ? 1 : bands.widest_tiles);
   on_team(spaces.threads, [&](int member) {
     for (Range claim; claims.next(claim);) {
       for_rows_of_claim(claim, bands.tiles, columns, [&](int64_t part, Range band) {

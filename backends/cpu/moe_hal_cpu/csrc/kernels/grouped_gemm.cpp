@@ -25,7 +25,7 @@ struct Forward {
   int64_t twin_offset() const { return 0; }
 
   void stage(const Piece& piece, Product& product) const {
-    for (int row = 0; row < piece.rows; row++) product.stage_row(row, Line::row_of(args.rows, piece.first_row + row));
+    product.stage_rows([&](int row) { return Line::row_of(args.rows, piece.first_row + row); });
   }
 
   void finish(const Piece& piece, Range columns, Sums sums, Sums) const {
