@@ -28,6 +28,11 @@ struct Packed {
     return Number::decode(words[index / kPerWord] >> index % kPerWord * Number::kBits);
   }
 
+  MOE_INLINE void decode(float* values) const {
+    MOE_UNROLL
+    for (int i = 0; i < kCount; i++) values[i] = (*this)[i];
+  }
+
   MOE_INLINE static Packed encode(const float* values) {
     Packed packed = {};
     MOE_UNROLL
@@ -77,6 +82,15 @@ template <class Number, int kCount = kWidestRun<Number>>
 MOE_INLINE Packed<Number, kCount> load_run(const Tensor& matrix, int64_t row, int64_t column) {
   const auto* from = matrix.as<typename Number::Unit>() + offset_of(matrix, row, column);
   return Packed<Number, kCount>::load(from, matrix.stride[1], matrix.size[1] - column);
+}
+
+// The same run of a matrix of any float type, decoded. It waits for its load, so it is not for inner loops.
+template <int kCount>
+MOE_INLINE void load_floats(const Tensor& matrix, int64_t row, int64_t column, float* values) {
+  if (matrix.dtype == DType::kFloat32) return load_run<Float32, kCount>(matrix, row, column).decode(values);
+  const auto run = load_run<Bfloat16, kCount>(matrix, row, column);
+  if (matrix.dtype == DType::kBfloat16) return run.decode(values);
+  bit_cast<Packed<Float16, kCount>>(run).decode(values);
 }
 
 // Rounds the first `count` of `kCount` values into a contiguous tensor of any float type.

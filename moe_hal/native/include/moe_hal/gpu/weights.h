@@ -89,11 +89,11 @@ class WeightReader {
     if (!kScaled || (runs_are_even<kCount>() && column + kCount <= columns_)) {
       MOE_UNROLL
       for (int i = 0; i < kCount; i++) values[i] = scaled(run.codes[i], run.factors);
-      return;
-    }
-    MOE_UNROLL
-    for (int i = 0; i < kCount; i++) {
-      values[i] = column + i < columns_ ? scaled(run.codes[i], factors(row, column + i)) : 0.0f;
+    } else {
+      MOE_UNROLL
+      for (int i = 0; i < kCount; i++) {
+        values[i] = column + i < columns_ ? scaled(run.codes[i], factors(row, column + i)) : 0.0f;
+      }
     }
   }
 
