@@ -1,0 +1,239 @@
+"""Recording and replaying the routes of models made of `MoE`."""
+
+import copy
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import moe_hal
+from moe_hal import MoE
+from moe_hal.replay import record_routes, replay_routes
+
+H, E, K, LAYERS = 8, 6, 2, 3
+MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
+checkpointing = pytest.mark.parametrize("reentrant", [None, False, True])
+
+
+class Stack(nn.Module):
+    def __init__(self, num_experts=E, reentrant=None):
+        super().__init__()
+        self.layers = nn.ModuleList(MoE(H, 4, num_experts, K) for _ in range(LAYERS))
+        self.reentrant = reentrant
+
+    def forward(self, x, mask=None):
+        for layer in self.layers:
+            plain = self.reentrant is None
+            x = x + (layer(x, mask) if plain else checkpoint(layer, x, mask, use_reentrant=self.reentrant))
+        return x
+
+    def with_ids(self, x, routes):
+        for layer, ids in zip(self.layers, routes.view(*x.shape[:-1], LAYERS, K).unbind(-2), strict=True):
+            x = x + layer(x, ids=ids)
+        return x
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(2, 5, H, requires_grad=True)
+
+
+def routes_of(model, *inputs):
+    with record_routes(model) as recording:
+        model(*inputs)
+    return recording.routes
+
+
+def random_routes():
+    return torch.randint(E, (10, LAYERS, K))
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_recording_gives_each_layers_choice(x):
+    model = Stack()
+    with record_routes(model) as recording:
+        model(x, MASK)
+    assert recording.layers == ["layers.0", "layers.1", "layers.2"]
+    assert recording.routes.shape == (10, LAYERS, K)
+    for layer, found in zip(model.layers, recording.routes.unbind(1), strict=True):
+        chosen = (x @ layer.router.weight.T).topk(K).indices
+        assert torch.equal(found.view(2, 5, K), torch.where(MASK.bool()[..., None], chosen, -1))
+        x = x + layer(x, MASK)
+
+
+@pytest.mark.parametrize(("num_experts", "dtype"), [(128, torch.int8), (129, torch.int16)])
+def test_routes_have_the_narrowest_type_and_can_be_stored(x, num_experts, dtype, tmp_path):
+    model = Stack(num_experts)
+    with torch.inference_mode():
+        routes = routes_of(model, x)
+    assert routes.dtype == dtype
+    safetensors.torch.save_file({"routes": routes}, tmp_path / "routes")
+    torch.save(routes, tmp_path / "routes.pt")
+    for stored in (
+        routes,
+        safetensors.torch.load_file(tmp_path / "routes")["routes"],
+        torch.load(tmp_path / "routes.pt"),
+    ):
+        with replay_routes(model, stored):
+            y = model(x)
+        y.sum().backward()
+        assert torch.equal(y, model(x))
+
+
+def test_batches_follow_one_another_and_decoding_steps_join_their_sequences(x):
+    model = Stack()
+    with record_routes(model) as batches:
+        assert batches.routes.shape == (0, LAYERS, K)
+        model(x[:1]), model(x[1])
+    with record_routes(model, decoding=True) as steps:
+        model(x[:, :3]), model(x[:, 3:4]), model(x[:, 4:])
+        with pytest.raises(ValueError, match="began with 2 sequences"):
+            model(x[:1, :1])
+    assert torch.equal(batches.routes, routes_of(model, x))
+    assert torch.equal(steps.routes, routes_of(model, x))
+
+
+@checkpointing
+def test_recomputation_is_not_recorded(x, reentrant):
+    model = Stack(reentrant=reentrant)
+    with record_routes(model) as recording:
+        model(x).sum().backward()
+    assert torch.equal(recording.routes, routes_of(model, x))
+
+
+@checkpointing
+@pytest.mark.parametrize("backward_inside", [True, False])
+def test_replay_holds_through_backward_and_trains_the_router(x, reentrant, backward_inside):
+    model, routes = Stack(reentrant=reentrant), random_routes()
+    twin, fresh = copy.deepcopy(model), model(x)
+    with replay_routes(model, routes):
+        y = model(x)
+        if backward_inside:
+            y.square().sum().backward()
+    if not backward_inside:
+        y.square().sum().backward()
+    twin.with_ids(x, routes).square().sum().backward()
+    torch.testing.assert_close(gradients(model), gradients(twin))
+    assert all(layer.router.weight.grad.any() for layer in model.layers)
+    assert torch.equal(model(x), fresh)
+
+
+@checkpointing
+def test_one_backward_over_forwards_with_and_without_replay(x, reentrant):
+    model = Stack(reentrant=reentrant)
+    twin, loss = copy.deepcopy(model), 0
+    for routes in (None, random_routes(), random_routes(), None, random_routes(), None):
+        with nullcontext() if routes is None else replay_routes(model, routes):
+            loss = loss + model(x).square().mean()
+        (twin(x) if routes is None else twin.with_ids(x, routes)).square().mean().backward()
+    loss.backward(retain_graph=True)
+    torch.testing.assert_close(gradients(model), gradients(twin))
+    model.zero_grad()
+    loss.backward()
+    torch.testing.assert_close(gradients(model), gradients(twin))
+
+
+def test_a_failed_backward_leaves_no_replay_behind(x):
+    def fail(_):
+        raise MemoryError
+
+    model = Stack()
+    fresh = model(x)
+    with replay_routes(model, random_routes()):
+        y = model(x)
+    x.register_hook(fail)
+    with pytest.raises(MemoryError):
+        y.sum().backward()
+    assert torch.equal(model(x), fresh)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.int16, torch.int32, torch.int64], ids=str
+)
+def test_foreign_integer_types(x, dtype):
+    model, routes = Stack(256), torch.randint(128, 256, (2, 5, LAYERS, K))
+    routes[0, 0] = 255
+    with replay_routes(model, routes.to(dtype)):
+        assert torch.equal(routes_of(model, x), routes.flatten(0, 1))
+
+
+def test_a_mask_places_unpadded_routes_and_the_rest_are_routed_afresh(x):
+    model, real = Stack(), MASK.flatten().bool()
+    routes = random_routes()[real].to(torch.uint8)
+    with replay_routes(model, routes, mask=MASK):
+        used = routes_of(model, x)
+    assert torch.equal(used[real], routes)
+    assert torch.equal(used[~real], routes_of(model, x)[~real])
+
+
+@pytest.mark.parametrize(
+    ("routes", "mask", "error", "message"),
+    [
+        (torch.full((10, LAYERS, K), E), None, ValueError, r"is 6, but an id must be in \[0, 6\)"),
+        (torch.full((10, LAYERS, K), -2), None, ValueError, "is -2"),
+        (torch.full((10, LAYERS, K), 255, dtype=torch.uint8), None, ValueError, "is 255"),
+        (torch.full((10, LAYERS, K), 257, dtype=torch.uint16), None, ValueError, "is 257"),
+        (torch.full((10, LAYERS, K), 2**32 + 1), None, ValueError, "is 4294967297"),
+        (torch.zeros(9, LAYERS, K).long(), None, ValueError, "cover 9 tokens, but this forward has 10"),
+        (torch.zeros(11, LAYERS, K).long(), None, ValueError, "cover 11 tokens"),
+        (torch.zeros(10, LAYERS + 1, K).long(), None, ValueError, r"here \[any, 3, 2\]"),
+        (torch.zeros(10, LAYERS, K + 1).long(), None, ValueError, r"here \[any, 3, 2\]"),
+        (torch.zeros(10, LAYERS, K).long(), MASK, ValueError, "mask is true for 8"),
+        (torch.zeros(10, LAYERS, K), None, TypeError, "integers"),
+        ([[[0, 1]]], None, TypeError, "routes must be a tensor"),
+    ],
+)
+def test_bad_routes_fail_on_every_call(x, routes, mask, error, message):
+    model = Stack()
+    fresh = model(x)
+    for _ in range(2):
+        with replay_routes(model, random_routes()):
+            model(x)
+        with pytest.raises(error, match=message), replay_routes(model, routes, mask=mask):
+            model(x)
+    assert torch.equal(model(x), fresh)
+
+
+def test_models_that_do_not_fit_are_refused_by_name(x):
+    with pytest.raises(ValueError, match="routes of Linear"), record_routes(nn.Linear(2, 2)):
+        pass
+    with pytest.raises(ValueError, match=r"Sequential.*top_k of \[1, 2\]"):
+        routes_of(nn.Sequential(MoE(H, 4, E, 1), MoE(H, 4, E, 2)), x)
+    model = Stack()
+    with record_routes(model) as recording:
+        model.layers[0](x)
+    with pytest.raises(ValueError, match=r"'layers\.1' routed 0"):
+        _ = recording.routes
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "dtype"),
+    [(128, torch.int8), (129, torch.int16), (32768, torch.int16), (32769, torch.int32), (None, torch.int16)],
+)
+def test_packing_keeps_the_last_id_and_refuses_the_next(num_experts, dtype):
+    last = (num_experts or 32768) - 1
+    packed = moe_hal.pack_routes(torch.tensor([last, -1]), num_experts)
+    assert packed.dtype == moe_hal.route_dtype(num_experts) == dtype
+    assert packed.tolist() == [last, -1]
+    with pytest.raises(ValueError, match=str(last + 1)):
+        moe_hal.pack_routes(torch.tensor([last + 1]), num_experts)
+
+
+def test_replay_does_not_import_transformers():
+    program = """
+import sys, torch, moe_hal, moe_hal.replay
+layer = moe_hal.MoE(4, 4, 2, 1, device="reference")
+with moe_hal.replay.record_routes(layer):
+    layer(torch.ones(1, 4))
+assert "transformers" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
