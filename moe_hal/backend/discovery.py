@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 
 import pluggy
+import torch
 
 from moe_hal.backend.contract import CONTRACT_VERSION, ENTRY_POINT_GROUP, BackendSpec, Hooks, Kernels
 from moe_hal.backend.dispatch import Dispatcher
@@ -60,9 +62,11 @@ class Plugin:
             if (reason := spec.probe()) is not None:
                 return str(reason)
             kernels = spec.load()
+            # Loading may be what teaches torch the device type. If it is still unknown, this raises.
+            torch.device(spec.device_type or "cpu")
         except BackendUnavailableError as error:
             return str(error)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return f"loading it raised {type(error).__name__}: {error}"
         if not isinstance(kernels, Kernels):
             return f"its load() must return moe_hal.backend.Kernels, but returned {type(kernels).__name__}"
@@ -102,6 +106,8 @@ def _describe(entry_point: metadata.EntryPoint) -> Plugin:
     if not isinstance(spec, BackendSpec):
         fault = f"{entry_point.value} needs a moe_hal_backend() that is marked @hookimpl and returns a BackendSpec"
         return Plugin(entry_point.name, distribution, fault=fault)
+    if (malformed := _malformed(spec)) is not None:
+        return Plugin(entry_point.name, distribution, fault=malformed)
     if spec.contract_version != CONTRACT_VERSION:
         fault = (
             f"it was written for contract version {spec.contract_version}, but this moe_hal has version "
@@ -109,3 +115,14 @@ def _describe(entry_point: metadata.EntryPoint) -> Plugin:
         )
         return Plugin(spec.name, distribution, fault=fault)
     return Plugin(spec.name, distribution, spec)
+
+
+def _malformed(spec: BackendSpec) -> str | None:
+    """Selection reads these fields of every plugin, so a wrong one would break the choice of any backend."""
+    if not isinstance(spec.name, str) or not re.fullmatch(r"[\w.-]+", spec.name):
+        return f"its name must be made of letters, digits, '_', '-' and '.', but is {spec.name!r}"
+    if not isinstance(spec.aliases, (tuple, list)):
+        return f"its aliases must be a tuple of names, but are {spec.aliases!r}"
+    if spec.emulator is not None and not isinstance(spec.emulator, BackendSpec):
+        return f"its emulator must be a BackendSpec, but is {type(spec.emulator).__name__}"
+    return None

@@ -85,8 +85,10 @@ def get_backend(device: Device = None) -> Backend:
         raise ValueError(f"device must be a backend's name, or name:index, but is {device!r}")
     named = [plugin for plugin in plugins() if plugin.name == name]
     aliased = [plugin for plugin in plugins() if plugin.spec is not None and name in plugin.spec.aliases]
-    # A plugin may go by another name than the device type that it alone serves.
-    candidates = named + aliased or _serving(name)
+    candidates = named + aliased
+    if all(plugin.spec is None for plugin in candidates):
+        # A plugin may go by another name than the device type that it alone serves.
+        candidates += _serving(name)
     if not candidates:
         raise ValueError(_unknown_backend(name))
     return _first_ready(candidates, int(index) if colon else None)
@@ -102,6 +104,7 @@ def temporary_backend(spec: BackendSpec) -> Iterator[None]:
     """Makes a backend known by name with no entry point, for tests."""
     plugin = Plugin(spec.name, "temporary", spec)
     plugins().append(plugin)
+    _backend_for.cache_clear()
     try:
         yield
     finally:
