@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from moe_hal import Groups, align, aux_loss, combine, fused_experts, grouped_gemm, permute, route
+from moe_hal import Groups, QuantizedWeight, align, aux_loss, combine, fused_experts, grouped_gemm, permute, route
 from moe_hal.conformance.kit import compare, inputs
 from moe_hal.conformance.kit.bounds import assert_rows, assert_same_bits
 from moe_hal.conformance.kit.inputs import LAYOUTS, Arguments, ints, normal
@@ -16,6 +16,8 @@ from moe_hal.conformance.kit.quantized import FORMATS
 from moe_hal.conformance.kit.shapes import standard
 from moe_hal.conformance.kit.subject import Operator, Subject, on_cpu
 from moe_hal.conformance.kit.trees import map_tensors, named_tensors
+
+WEIGHT_FORMS = ("dense", "transposed", *FORMATS)
 
 # An operator, its arguments, and those of them that have a row for each token.
 Batch = tuple[Operator, Arguments, tuple[str, ...]]
@@ -30,25 +32,31 @@ def combining(tokens: int, width: int, dtype: torch.dtype) -> Batch:
     return combine, inputs.combine_arguments(tokens, 5, width, dtype), ("slots", "weights")
 
 
-def one_run(rows: Tensor, weight: Tensor, device: str) -> Tensor:
-    return grouped_gemm(rows, weight, ints([len(rows)]).to(rows.device), device=device)
+def in_form(form: str, weight: Tensor) -> Tensor | QuantizedWeight:
+    return FORMATS[form](*weight.shape) if form in FORMATS else LAYOUTS.get(form, Tensor.contiguous)(weight)
 
 
-def gemm(tokens: int, width: int, dtype: torch.dtype) -> Batch:
-    return (
-        one_run,
-        {"rows": normal(tokens, width, dtype=dtype), "weight": inputs.matrices(1, 37, width, dtype)},
-        ("rows",),
-    )
+def unrounded_gemm(rows: Tensor, weight: Tensor, device: str) -> Tensor:
+    """Rounding to 16 bits would hide nearly every change in the order of a sum."""
+    return grouped_gemm(rows, weight, ints([len(rows)]).to(rows.device), out_dtype=torch.float32, device=device)
+
+
+def gemm(form: str, tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    weight = in_form(form, inputs.matrices(1, 37, width, dtype))
+    return unrounded_gemm, {"rows": normal(tokens, width, dtype=dtype), "weight": weight}, ("rows",)
+
+
+def experts_in_form(form: str, tokens: int, width: int, dtype: torch.dtype) -> Arguments:
+    arguments = inputs.experts_arguments(tokens, 3, 3, width, width // 2, dtype, biases=True, dropped=0.1)
+    return arguments | {name: in_form(form, arguments[name]) for name in ("w13", "w2")}
 
 
 def experts(form: str, tokens: int, width: int, dtype: torch.dtype) -> Batch:
-    arguments = inputs.experts_arguments(tokens, 3, 3, width, width // 2, dtype, biases=True, dropped=0.1)
-    for name in ("w13", "w2"):
-        if form in FORMATS:
-            arguments[name] = FORMATS[form](*arguments[name].shape)
-        elif form in LAYOUTS:
-            arguments[name] = LAYOUTS[form](arguments[name])
+    arguments = experts_in_form(form, tokens, width, dtype)
+    if form not in FORMATS:
+        # Two large terms that cancel make the order of the sum show even in 16 bits.
+        arguments["x"][:, [0, -1]] = 2**15
+        arguments["w13"][:, :, -1] = -arguments["w13"][:, :, 0]
     return fused_experts, arguments, ("x", "weights", "ids")
 
 
@@ -59,8 +67,8 @@ def layer(tokens: int, width: int, dtype: torch.dtype) -> Batch:
 BATCHES: dict[str, Callable[[int, int, torch.dtype], Batch]] = {
     "route": routing,
     "combine": combining,
-    "gemm": gemm,
-    **{f"experts_{form}": partial(experts, form) for form in ("dense", "transposed", *FORMATS)},
+    **{f"gemm_{form}": partial(gemm, form) for form in WEIGHT_FORMS},
+    **{f"experts_{form}": partial(experts, form) for form in WEIGHT_FORMS},
     "layer": layer,
 }
 
@@ -120,10 +128,10 @@ def test_runs_repeat_bit_for_bit(subject: Subject, tokens: int, dtype: torch.dty
     subject.run(compare.gradients(fused_experts, "x", "w13", "w2", "weights", "b13", "b2"), **arguments, upstream=x)
 
 
-@pytest.mark.parametrize("form", ["dense", "transposed", *FORMATS])
+@pytest.mark.parametrize("form", WEIGHT_FORMS)
 def test_weights_are_read_in_place(subject: Subject, form: str, dtype: torch.dtype) -> None:
     """The second values arrive at the same addresses and with no version bump, so any kept copy would be stale."""
-    first, second = (experts(form, 5, 64, dtype)[1] for _ in range(2))
+    first, second = (experts_in_form(form, 5, 64, dtype) for _ in range(2))
     placed, updates = subject.place(first), named_tensors(second)
     for values in (first, second):
         for operator in (fused_experts, first_gemm):

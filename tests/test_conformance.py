@@ -1,0 +1,37 @@
+"""Runs the conformance suite on every built-in backend, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from moe_hal.backend.discovery import plugins
+from moe_hal.conformance.kit.inputs import FLOAT_DTYPES, dtype_name
+
+BUILT_IN = [plugin for plugin in plugins() if plugin.built_in]
+
+
+@pytest.mark.parametrize("plugin", BUILT_IN, ids=lambda plugin: plugin.name)
+def test_backend_conforms(plugin, tmp_path):
+    """A backend with an emulator runs emulated, on the small cases."""
+    assert plugin.spec is not None, plugin.fault
+    emulator = plugin.spec.emulator
+    if emulator is not None and (reason := emulator.probe()) and os.environ.get("MOE_HAL_REQUIRE_EMULATORS") != "1":
+        pytest.skip(f"{plugin.name} cannot be emulated here: {reason}")
+    path = tmp_path / "report.json"
+    command = [sys.executable, "-m", "moe_hal", "conform", "--device", plugin.name, "--complete", "--report", path]
+    if emulator is not None:
+        command.append("--emulate")
+    elif plugin.name == "reference":
+        # It is its own oracle, so these, the slowest cases, would say next to nothing about it.
+        command += ["-k", "not test_model_widths and not inductor and not traced"]
+    finished = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert finished.returncode == 0, finished.stdout
+
+    report = json.loads(path.read_text())
+    assert report["backend"]["ran_on"] == ("hardware" if emulator is None else "emulated")
+    assert report["counts"]["failed"] == report["counts"]["stand-in"] == 0
+    for row in ("grouped_gemm", "grouped_gemm fp8", "grouped_gemm int4", "grouped_gemm mxfp4", "grouped_weight_grad"):
+        assert [report["kernels"][row][dtype_name(dtype)]["status"] for dtype in FLOAT_DTYPES] == ["pass"] * 3
