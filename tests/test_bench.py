@@ -14,6 +14,7 @@ from moe_hal.backend import BackendSpec
 from moe_hal.backend.selection import temporary_backend
 from moe_hal.bench import contenders, limits
 from moe_hal.bench import layer as layer_bench
+from moe_hal.bench.checking import check_contenders
 from moe_hal.bench.inputs import random_experts, random_normal, route_randomly
 from moe_hal.bench.layer import LayerSettings, bench_layer
 from moe_hal.bench.memory import bench_memory, peak_bytes, saved_for_backward
@@ -32,7 +33,8 @@ needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="peak
 
 
 @pytest.fixture(autouse=True)
-def small_bandwidth_buffer(monkeypatch):
+def small_and_repeatable(monkeypatch):
+    torch.manual_seed(0)
     monkeypatch.setattr(limits, "BUFFER_BYTES", MIB)
 
 
@@ -119,6 +121,15 @@ def test_a_wrong_kernel_is_never_timed(monkeypatch, kernel, row, options, messag
     monkeypatch.delattr(layer_bench, "time_call")
     with spoiling(kernel, row), pytest.raises(ValueError, match=message):
         bench_layer(settings(tokens=[64], device="abacus", **options))
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_a_gradient_that_cancels_by_chance_is_no_false_alarm(top_k):
+    layer = dataclasses.replace(LAYER, top_k=top_k)
+    experts = random_experts(layer, "dense", 32, torch.bfloat16, CPU)
+    both = [contenders.ours(layer, "dense", experts, None), *contenders.peers(layer, experts)]
+    for x, upstream in random_normal((100, 2, 1, 64), torch.bfloat16, CPU):
+        check_contenders(both, layer, route_randomly(x, layer), upstream)
 
 
 def test_saved_bytes_leave_out_the_weights_and_count_views_once():

@@ -36,20 +36,23 @@ def check_contenders(contenders: list[Contender], layer: Layer, batch: Batch, up
 
 def _compare(contender: Contender, found: dict[str, Tensor], other: str, expected: dict[str, Tensor]) -> None:
     for name, values in expected.items():
-        error, tolerance = _worst_row_error(found[name], values), _TOLERANCES[values.dtype]
+        # A routing weight's gradient is an output row's dot product with a random one. It can be near 0 by chance,
+        # while its rounding error still goes by the size of that row.
+        least = expected["output"].float().norm(dim=1).mean().item() if name == "weights" else 0
+        error, tolerance = _worst_row_error(found[name], values, least), _TOLERANCES[values.dtype]
         if not error <= tolerance:
             what = "output" if name == "output" else f"gradient of {name}"
             raise ValueError(
-                f"{contender} and {other} differ in the {what} at T={len(expected['output'])}, by {error:.2g} of a "
-                f"row's size where {tolerance} is allowed, so nothing was timed"
+                f"{contender} and {other} differ in the {what}, by {error:.2g} of a row's size "
+                f"where {tolerance} is allowed, so nothing was timed"
             )
 
 
-def _worst_row_error(found: Tensor, expected: Tensor) -> float:
-    """Judges each row by its own size, or by the average row's if that is more, as it is after cancellation."""
+def _worst_row_error(found: Tensor, expected: Tensor, least: float) -> float:
+    """Judges each row by its own size. A row that cancelled is judged by the average row's, or by `least`."""
     # In pieces, so that a weight's gradient is never widened whole.
     step = max(1, 2**24 // expected[0].numel())
     pairs = list(zip(found.split(step), expected.split(step), strict=True))
     errors = torch.cat([(a.float() - b.float()).flatten(1).norm(dim=1) for a, b in pairs])
     sizes = torch.cat([b.float().flatten(1).norm(dim=1) for _, b in pairs])
-    return (errors / sizes.clamp(min=sizes.mean())).max().item()
+    return (errors / sizes.clamp(min=max(sizes.mean().item(), least))).max().item()
