@@ -1,0 +1,41 @@
+"""The examples, run as a user would run them, at a small size."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.image
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run_example(name, *arguments):
+    return subprocess.run([sys.executable, EXAMPLES / name, *arguments], capture_output=True, text=True, check=False)
+
+
+def test_the_language_model_learns_and_balancing_evens_its_load(tmp_path):
+    plot = tmp_path / "plots" / "balancing.png"
+    result = run_example("train_lm.py", "--steps", "60", "--batch-size", "4", "--plot", plot)
+    assert result.returncode == 0, result.stderr
+    runs = re.findall(r"^(.+): loss (\S+) -> (\S+), busiest expert (\S+)x", result.stdout, re.MULTILINE)
+    assert all(float(last) < 0.6 * float(first) for _, first, last, _ in runs)
+    peaks = {name: float(peak) for name, _, _, peak in runs}
+    assert peaks["bias"] < peaks["no balancing"] > peaks["aux loss"]
+    assert matplotlib.image.imread(plot).std() > 0
+
+
+def test_a_text_that_is_too_short_is_named(tmp_path):
+    (tmp_path / "short.txt").write_text("short")
+    result = run_example("train_lm.py", "--text", tmp_path / "short.txt")
+    assert result.returncode == 2
+    assert "--text must be longer" in result.stderr
+
+
+def test_replay_restores_the_samplers_experts():
+    result = run_example("replay_routes.py", "--new-tokens", "6")
+    assert result.returncode == 0, result.stderr
+    without, with_replay = map(float, re.findall(r"replay: (\S+)%", result.stdout))
+    assert without < 90
+    assert with_replay == 100
+    assert float(re.search(r"norm (\S+)", result.stdout)[1]) > 0
