@@ -2,6 +2,7 @@
 
 import os
 import platform
+from pathlib import Path
 
 import torch
 
@@ -15,7 +16,7 @@ FLAGS = {
     "portable": (),
     "avx2": _AVX2,
     "avx512": _AVX512,
-    "avx512_bf16": (*_AVX512, "-mavx512bf16"),
+    "avx512_bf16": (*_AVX512, "-mavx512bf16", "-mavx512vbmi"),
 }
 
 
@@ -27,7 +28,7 @@ def buildable() -> list[str]:
 def runnable() -> list[str]:
     """Those that this processor can run. Torch's answer also honours its ATEN_CPU_CAPABILITY."""
     best = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
-    if best == "avx512" and torch.cpu._is_avx512_bf16_supported():
+    if best == "avx512" and {"avx512_bf16", "avx512vbmi"} <= _linux_cpu_flags():
         best = "avx512_bf16"
     names = list(FLAGS)
     return names[: names.index(best) + 1]
@@ -39,3 +40,10 @@ def chosen() -> str:
     if name not in names:
         raise BackendUnavailableError(f"MOE_HAL_CPU_ISA is {name!r}, but this processor runs {names}; pick one of them")
     return name
+
+
+def _linux_cpu_flags() -> set[str]:
+    if platform.system() != "Linux":
+        return set()
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((set(line.split()) for line in lines if line.startswith("flags")), set())

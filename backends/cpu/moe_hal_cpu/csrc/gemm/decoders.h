@@ -2,6 +2,7 @@
 // unscaled: the true code is kUnit times what `step` gives. The GEMM applies scales to a group's sum.
 #pragma once
 
+#include <array>
 #include <type_traits>
 #include <utility>
 
@@ -58,14 +59,21 @@ MOE_INLINE Floats look_up(const float* table, Words index) {
   }
 }
 
+// nibble - offset. One mask leaves the nibble in the mantissa of a float whose exponent makes its lowest bit worth 1.
+template <int kStep>
+MOE_INLINE Floats nibble_minus(Words raw, float offset) {
+  constexpr int kShift = kStep % 4 * 4;
+  constexpr uint32_t kExponent = (127 + 23 - kShift) << 23;
+  const Words under_ones = (kStep < 4 ? raw : raw >> 16) | 0xFFFF0000;
+  return Floats(under_ones & (kExponent | 0xF << kShift)) - ((1 << (23 - kShift)) + offset);
+}
+
 struct Int4 : Decoder<8> {
   static constexpr float kValues[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
 
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats) {
-    if (kLanes == 16) return Words(look_up<16>(kValues, raw >> 4 * kStep));
-    // Flipping its top bit makes a nibble the two's complement of nibble - 8.
-    return Words(to_floats(Ints((raw ^ 0x88888888) << (28 - 4 * kStep)) >> 28));
+    return Words(kLanes == 16 ? look_up<16>(kValues, raw >> 4 * kStep) : nibble_minus<kStep>(raw, 8));
   }
 };
 
@@ -74,8 +82,7 @@ struct Int4WithZeros : Decoder<8> {
 
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats zero) {
-    const Words code = raw >> 4 * kStep;
-    return Words((kLanes == 16 ? look_up<16>(kValues, code) : to_floats(Ints(code & 15))) - zero);
+    return Words((kLanes == 16 ? look_up<16>(kValues, raw >> 4 * kStep) : nibble_minus<kStep>(raw, 0)) - zero);
   }
 };
 
@@ -90,28 +97,53 @@ struct Mxfp4 : Decoder<8> {
   }
 };
 
-#ifdef MOE_HAS_BF16_PAIRS
 // A quantised decoder for PairMath. Every code is exact in bf16.
 template <class Single>
-struct InPairs : Decoder<Single::kSteps / 2, static_cast<int>(Single::kUnit)> {
+struct InPairs;
+
+#ifdef MOE_HAS_BF16_PAIRS
+constexpr uint16_t bf16_bits(float exact) { return __builtin_bit_cast(uint32_t, exact) >> 16; }
+
+// Int4 and Mxfp4: one lookup in their 16 values, listed twice since it reads five bits.
+template <class Single>
+struct InPairs : Decoder<4> {
+  static constexpr auto kTable = [] {
+    std::array<uint16_t, 32> table{};
+    for (int i = 0; i < 32; i++) table[i] = bf16_bits(Single::kValues[i % 16]);
+    return table;
+  }();
+
+  template <int kStep>
+  MOE_INLINE static Words step(Words raw, Floats) {
+    return permute_shorts(load<Words>(&kTable), spread_nibbles<kStep>(raw));
+  }
+};
+
+template <>
+struct InPairs<Int4WithZeros> : Decoder<4> {
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats zero) {
-    if constexpr (std::is_same_v<Single, Int4> || std::is_same_v<Single, Mxfp4>) {
-      return permute_shorts(Words(load<Shorts>(kTable.values)), spread_nibbles<kStep>(raw));
-    } else {
-      return Single::template step<2 * kStep>(raw, zero) >> 16 | Single::template step<2 * kStep + 1>(raw, zero);
-    }
+    return Int4WithZeros::step<2 * kStep>(raw, zero) >> 16 | Int4WithZeros::step<2 * kStep + 1>(raw, zero);
   }
+};
 
- private:
-  // The 16 values as bf16, twice over, since the lookup reads five bits.
-  struct Table {
-    uint16_t values[32] = {};
-    constexpr Table() {
-      for (int i = 0; i < 32; i++) values[i] = __builtin_bit_cast(uint32_t, Single::kValues[i % 16]) >> 16;
+template <>
+struct InPairs<Fp8> : Decoder<2> {
+  // The low bytes of the 128 magnitudes, then their high bytes.
+  static constexpr auto kTable = [] {
+    std::array<uint8_t, 256> table{};
+    for (int code = 0; code < 128; code++) {
+      const int exponent = code >> 3, units = exponent ? (8 + code % 8) << (exponent - 1) : code;
+      const uint16_t bits = code == 127 ? 0x7FC0 : bf16_bits(units * 0x1p-9f);
+      table[code] = bits & 0xFF, table[128 + code] = bits >> 8;
     }
-  };
-  static constexpr Table kTable{};
+    return table;
+  }();
+
+  template <int kStep>
+  MOE_INLINE static Words step(Words raw, Floats) {
+    return look_up_bytes<kStep>(&kTable[0], &kTable[128], raw);
+  }
 };
 #endif
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "gemm/decoders.h"
+#include "threads.h"
 
 namespace moe::cpu {
 
@@ -27,6 +28,10 @@ struct Grid {
     return data + row * row_stride + column * column_stride;
   }
   MOE_INLINE bool has_contiguous_rows() const { return column_stride == bytes_of(dtype); }
+  // A vector may run on into the next row, but not out of the tensor.
+  MOE_INLINE bool can_read_vector(int64_t row, int64_t column) const {
+    return has_contiguous_rows() && end - at(row, column) >= kLanes * bytes_of(dtype);
+  }
   MOE_INLINE Line row(int64_t row) const {
     return {const_cast<char*>(at(row, 0)), dtype, has_contiguous_rows() ? 1 : column_stride / bytes_of(dtype)};
   }
@@ -85,7 +90,7 @@ struct Matrix {
   // Scales or zero points from one row of their grid. Lanes past `count` may hold anything.
   MOE_INLINE Floats read_grid(const Grid& grid, int64_t row, int64_t column, int count) const {
     const char* from = grid.at(row, column);
-    const bool whole = grid.has_contiguous_rows() && grid.end - from >= kLanes * bytes_of(grid.dtype);
+    const bool whole = grid.can_read_vector(row, column);
     if (grid.dtype != DType::kByte)
       return whole ? Line::read_vector(grid.dtype, from) : grid.row(row).read(column, count);
     Words bytes = {};
@@ -94,17 +99,21 @@ struct Matrix {
     } else {
       for (int lane = 0; lane < count; lane++) bytes[lane] = load<uint8_t>(from + lane * grid.column_stride);
     }
-    return format == Format::kMxfp4 ? powers_of_two(bytes) : to_floats(Ints(bytes));
+    return widen_bytes(bytes);
   }
+
+  // The same for each of some rows of the matrix, times `unit`.
+  void read_grid_rows(const Grid& grid, Range rows, int64_t column, int count, float unit, Floats* to) const;
 
   // The values of `count` elements of a row, scaled, as fp32. It is right for any layout, and quick for the usual ones.
   void read_values(int64_t row, int64_t column, int64_t count, float* to) const;
 
  private:
-  // e8m0: 0 is a subnormal in fp32, and 255 is NaN.
-  MOE_INLINE static Floats powers_of_two(Words exponents) {
-    const Words bits = exponents << 23;
-    return Floats(((exponents + 1) & 0xFE) == 0 ? bits | 0x400000 : bits);
+  // Zero points, or for mxfp4 exponents, of which 0 gives a subnormal and 255 NaN.
+  MOE_INLINE Floats widen_bytes(Words bytes) const {
+    if (format != Format::kMxfp4) return to_floats(Ints(bytes));
+    const Words bits = bytes << 23;
+    return Floats(((bytes + 1) & 0xFE) == 0 ? bits | 0x400000 : bits);
   }
 };
 

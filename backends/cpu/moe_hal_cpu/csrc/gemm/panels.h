@@ -11,24 +11,41 @@ namespace moe::cpu {
 
 constexpr int kPanelVectors = kBlockSteps * kTileVectors;
 
-// Transposes the raw words of up to kTileColumns rows, `bytes` of each. What is missing from a square reads as zero.
-inline void transpose_words(const char* from, int64_t stride, int64_t rows, int64_t bytes, Words* panel,
-                            Prefetcher& ahead) {
-  for (int v = 0; v < kTileVectors; v++) {
-    const int64_t height = std::clamp<int64_t>(rows - v * kLanes, 0, kLanes);
+// Copies what there is of a square into a zeroed one.
+__attribute__((noinline)) inline void pad_square(const char* from, int64_t stride, int64_t rows, int64_t bytes,
+                                                 Words* square) {
+  std::fill_n(square, kLanes, Words{});
+  for (int64_t row = 0; row < std::min<int64_t>(rows, kLanes); row++) {
+    std::memcpy(square + row, from + row * stride, std::min<int64_t>(bytes, kVectorBytes));
+  }
+}
+
+template <class Codes>
+MOE_INLINE void transpose_square(const char* from, int64_t stride, Words* to) {
+  if constexpr (Codes::kSteps == 1) return load_transposed(from, stride, to, kTileVectors);
+  Words words[kLanes];
+  load_transposed(from, stride, words, 1);
+  MOE_UNROLL
+  for (int word = 0; word < kLanes; word++) {
+    unrolled<Codes::kSteps>([&](auto step) __attribute__((always_inline)) {
+      to[(word * Codes::kSteps + step) * kTileVectors] = Codes::template step<step>(words[word], Floats{});
+    });
+  }
+}
+
+// Transposes and decodes the words of up to kTileColumns rows, `bytes` of each. What a square lacks reads as zero.
+template <class Codes>
+void transpose_words(const char* from, int64_t stride, int64_t rows, int64_t bytes, Words* panel, Prefetcher& ahead) {
+  for (int v = 0; v < kTileVectors; v++, rows -= kLanes) {
+    const char* const first = rows > 0 ? from + v * kLanes * stride : from;
     Words* to = panel + v;
-    for (int64_t byte = 0; byte < bytes; byte += kVectorBytes, to += kLanes * kTileVectors) {
+    for (int64_t byte = 0; byte < bytes; byte += kVectorBytes, to += kLanes * Codes::kSteps * kTileVectors) {
       ahead.tick();
-      if (height == kLanes && byte + kVectorBytes <= bytes) {
-        load_transposed(from + v * kLanes * stride + byte, stride, to, kTileVectors);
-        continue;
-      }
-      char square[kLanes][kVectorBytes] = {};
-      for (int row = 0; row < height; row++) {
-        const char* part = from + (v * kLanes + row) * stride + byte;
-        std::memcpy(square[row], part, std::min<int64_t>(bytes - byte, kVectorBytes));
-      }
-      load_transposed(square[0], kVectorBytes, to, kTileVectors);
+      Words padded[kLanes];
+      const bool whole = rows >= kLanes && byte + kVectorBytes <= bytes;
+      if (!whole) pad_square(first + byte, stride, rows, bytes - byte, padded);
+      transpose_square<Codes>(whole ? first + byte : reinterpret_cast<char*>(padded), whole ? stride : kVectorBytes,
+                              to);
     }
   }
 }
@@ -61,7 +78,7 @@ void gather_along_rows(const Matrix& matrix, Range columns, Range depth, Words* 
     write_words<Math>(Line::of_floats(values), depth.size(), words + i * kBlockSteps);
   }
   const int64_t steps = round_up(ceil_div(depth.size(), Math::kValues), std::max(kLanes, kChunkSteps));
-  transpose_words(reinterpret_cast<char*>(words), 4 * kBlockSteps, columns.size(), 4 * steps, panel, ahead);
+  transpose_words<Plain>(reinterpret_cast<char*>(words), 4 * kBlockSteps, columns.size(), 4 * steps, panel, ahead);
 }
 
 // One step's operands, from read(i, v): vector v of the step's i-th row, as fp32.
@@ -94,12 +111,11 @@ template <class Math>
 void gather_down_columns(const Matrix& matrix, Range columns, Range depth, Words* panel, Prefetcher& ahead) {
   int64_t step = 0;
   if (!matrix.quantized() && matrix.data.has_contiguous_rows() && columns.size() == kTileColumns) {
-    const DType dtype = matrix.data.dtype;
-    const auto copy = dtype == DType::kBfloat16  ? copy_whole_steps<Math, DType::kBfloat16>
-                      : dtype == DType::kFloat32 ? copy_whole_steps<Math, DType::kFloat32>
-                                                 : copy_whole_steps<Math, DType::kFloat16>;
     step = depth.size() / Math::kValues;
-    copy(matrix.data.at(depth.begin, columns.begin), matrix.data.row_stride, step, panel, ahead);
+    with_float_dtype(matrix.data.dtype, [&](auto dtype) {
+      copy_whole_steps<Math, dtype>(matrix.data.at(depth.begin, columns.begin), matrix.data.row_stride, step, panel,
+                                    ahead);
+    });
   }
   for (; step * Math::kValues < depth.size(); step++) {
     if (step % kChunkSteps == 0) ahead.tick();
@@ -115,11 +131,8 @@ void gather_down_columns(const Matrix& matrix, Range columns, Range depth, Words
 // Scales or zero points for a tile's columns and `groups` groups, laid out as a panel is, times `unit`.
 inline void gather_grid(const Matrix& matrix, const Grid& grid, Range columns, Range groups, float unit, Floats* to) {
   for (int64_t group = groups.begin; group < groups.end; group += kLanes, to += kLanes * kTileVectors) {
-    const int count = lanes_for(groups.end - group);
     Floats rows[kTileColumns];
-    for (int64_t i = 0; i < columns.size(); i++) {
-      rows[i] = matrix.read_grid(grid, matrix.scale_row(columns.begin + i), group, count) * unit;
-    }
+    matrix.read_grid_rows(grid, columns, group, lanes_for(groups.end - group), unit, rows);
     std::fill(rows + columns.size(), rows + kTileColumns, Floats{});
     for (int v = 0; v < kTileVectors; v++) {
       const char* square = reinterpret_cast<char*>(rows + v * kLanes);

@@ -1,15 +1,16 @@
 #include "gemm/product.h"
 
 #include "gemm/panels.h"
+#include "gemm/stream.h"
 #include "gemm/tile.h"
 
 namespace moe::cpu {
 namespace {
 
 // Scales are gathered for this many groups at a time, which is at least one block's worth.
-constexpr int kBatchGroups = kBlockSteps / kChunkSteps;
+constexpr int kBatchGroups = kBlockChunks;
 // The most of each weight row that is prefetched at once, so that two slabs fit the L2 cache.
-constexpr int64_t kSlabRowBytes = 4096;
+constexpr int64_t kSlabRowBytes = 2048;
 
 struct Workspace {
   Words panel[kPanelVectors];
@@ -56,16 +57,20 @@ class Multiplication {
     std::fill_n(space_.scales, kTileVectors, splat(1));
     if (matrix_.sums_down_columns || !matrix_.data.has_contiguous_rows() || !groups_fit_blocks()) return run_gathered();
     if (matrix_.quantized()) {
-      return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_coded(codes); });
+      return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
     }
-    if (matrix_.data.dtype == Math::kDType) return run_transposed<Plain>();
+    if (matrix_.data.dtype == Math::kDType) return run_dense<Plain>();
     if constexpr (Math::kValues == 1) {
-      matrix_.data.dtype == DType::kBfloat16 ? run_transposed<Bf16>() : run_transposed<Fp16>();
+      if (matrix_.data.dtype == DType::kFloat16) return run_dense<Fp16>();
+#ifndef MOE_HAS_BF16_PAIRS
+      run_dense<Bf16>();
+#endif
     }
   }
 
  private:
   static constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
+  static constexpr int64_t kDenseDepth = kDenseSteps * Math::kValues;
   static constexpr int64_t kChunkDepth = kChunkSteps * Math::kValues;
 
   // Whether scales can be applied to whole chains of steps.
@@ -75,36 +80,60 @@ class Multiplication {
     return group % kBlockDepth == 0 || (group % kChunkDepth == 0 && kBlockDepth % group == 0);
   }
 
-  template <class Codes>
-  void run_coded(Codes) {
-#ifdef MOE_HAS_BF16_PAIRS
-    using Chosen = std::conditional_t<Math::kValues == 2, InPairs<Codes>, Codes>;
-#else
-    using Chosen = Codes;
-#endif
-    run_transposed<Chosen>();
-  }
-
-  template <class Codes>
-  void run_transposed() {
-    const bool decodes_panel = Codes::kSteps > 1 && rows_ > kFewRows;
-    const int64_t transposing = kTileVectors * kBlockSteps / Codes::kSteps / kLanes;
-    for_blocks(transposing + decodes_panel * kBlockSteps / kChunkSteps, [&](Range tile, Range depth, Block block) {
-      // Raw words that are decoded into the panel take little room, so they go to the spare one.
-      Words* const raw = Codes::kSteps > 1 ? space_.spare : space_.panel;
-      const int64_t bytes = matrix_.bytes_for(depth.size());
-      transpose_words(matrix_.data.at(tile.begin, 0) + matrix_.bytes_for(depth.begin), matrix_.data.row_stride,
-                      tile.size(), bytes, raw, ahead_);
-      const int64_t written = ceil_div(bytes, kVectorBytes) * kLanes, read = block.chunks * kChunkSteps / Codes::kSteps;
-      if (written < read) std::fill(raw + written * kTileVectors, raw + read * kTileVectors, Words{});
-      block.panel = raw;
-      if (matrix_.quantized()) attach_scales(tile, depth, Codes::kUnit, block);
+  template <class Single>
+  void run_quantized(Single) {
+    using Codes = std::conditional_t<Math::kValues == 2, InPairs<Single>, Single>;
+    const int64_t ticks = kTileVectors * kBlockSteps / Codes::kSteps / kLanes + (rows_ > kFewRows) * kBlockChunks;
+    for_blocks<kBlockDepth>(ticks, [&](Range tile, Range depth, Block block) {
+      transpose<Plain, Codes>(tile, depth, space_.spare);
+      block.panel = space_.spare;
+      attach_scales(tile, depth, Codes::kUnit, block);
       multiply_block<Math, Codes>(block, rows_, space_.panel, ahead_);
     });
   }
 
+  // With no scales to wait for, a panel is decoded on its way in.
+  template <class Codes>
+  void run_dense() {
+    const bool whole = strip_.columns.size() % kStreams == 0 && matrix_.bytes_for(matrix_.columns) % kVectorBytes == 0;
+    if (whole && rows_ <= kMostStreamedRows<Codes>) return run_streamed<Codes>();
+    for_blocks<kDenseDepth>(kTileVectors * kBlockSteps / Codes::kSteps / kLanes,
+                            [&](Range tile, Range depth, Block block) {
+                              transpose<Codes, Plain>(tile, depth, space_.panel);
+                              multiply_block<Math, Plain>(block, rows_, nullptr, ahead_);
+                            });
+  }
+
+  template <class Codes>
+  void run_streamed() {
+    const Range columns = strip_.columns;
+    for (int64_t column = columns.begin; column < columns.end; column += kStreams) {
+      const char* next = matrix_.data.at(column + kStreams, 0);
+      if (column + kStreams == columns.end && next_) next = next_->matrix.data.at(next_->columns.begin, 0);
+      const Streams streams{matrix_.data.at(column, 0),
+                            next,
+                            matrix_.data.row_stride,
+                            matrix_.bytes_for(matrix_.columns),
+                            space_.staged(0, rows_),
+                            sums_.data + (column - columns.begin),
+                            sums_.stride};
+      stream_rows<Math, Codes, kMostStreamedRows<Codes>>(streams, rows_);
+    }
+  }
+
+  // Fills a panel with whole chunks. One of the two decoders is Plain: `Now` decodes on the way in, `Later` in use.
+  template <class Now, class Later>
+  MOE_INLINE void transpose(Range tile, Range depth, Words* panel) {
+    const int64_t bytes = matrix_.bytes_for(depth.size());
+    transpose_words<Now>(matrix_.data.at(tile.begin, 0) + matrix_.bytes_for(depth.begin), matrix_.data.row_stride,
+                         tile.size(), bytes, panel, ahead_);
+    const int64_t written = ceil_div(bytes, kVectorBytes) * kLanes * Now::kSteps;
+    const int64_t read = ceil_div(depth.size(), kChunkDepth) * kChunkSteps / Later::kSteps;
+    if (written < read) std::fill(panel + written * kTileVectors, panel + read * kTileVectors, Words{});
+  }
+
   void run_gathered() {
-    for_blocks(kBlockSteps / kChunkSteps, [&](Range tile, Range depth, const Block& block) {
+    for_blocks<kDenseDepth>(kBlockChunks, [&](Range tile, Range depth, const Block& block) {
       if (matrix_.sums_down_columns) {
         gather_down_columns<Math>(matrix_, tile, depth, space_.panel, ahead_);
       } else {
@@ -127,11 +156,12 @@ class Multiplication {
     if (size < depth.size()) block.group_chunks = static_cast<int>(size / kChunkDepth);
   }
 
-  // Calls body(tile, depth, block) for every block. Each tile meets its blocks in rising depth.
-  template <class Body>
+  // Calls body(tile, depth, block) for every kDepth of each tile, in rising depth. `packing_ticks` is how often the
+  // body ticks the prefetcher for a whole block, apart from multiplying.
+  template <int64_t kDepth, class Body>
   MOE_INLINE void for_blocks(int64_t packing_ticks, Body body) {
     const int64_t total = matrix_.depth(), slab_size = slab_depth<Math>(matrix_);
-    const int64_t block_ticks = packing_ticks + ticks_per_chunk(rows_) * (kBlockSteps / kChunkSteps);
+    const int64_t block_ticks = packing_ticks + ticks_per_chunk(rows_) * kBlockChunks;
     const Range columns = strip_.columns;
     for (int64_t slab = 0; slab < total; slab += slab_size) {
       const int64_t slab_end = std::min(slab + slab_size, total);
@@ -144,12 +174,13 @@ class Multiplication {
       ahead_.pace(ceil_div(columns.size(), kTileColumns) * ceil_div(block_ticks * (slab_end - slab), kBlockDepth));
 
       for (int64_t column = columns.begin; column < columns.end; column += kTileColumns) {
-        for (int64_t first = slab; first < slab_end; first += kBlockDepth) {
-          const Range depth{first, std::min(first + kBlockDepth, total)};
+        for (int64_t first = slab; first < slab_end; first += kDepth) {
+          const Range depth{first, std::min(first + kDepth, total)};
           const int chunks = static_cast<int>(ceil_div(depth.size(), kChunkDepth));
           body(Range{column, std::min(column + kTileColumns, columns.end)}, depth,
-               Block{space_.staged(first / kBlockDepth, rows_), space_.panel, chunks, chunks, space_.scales,
-                     space_.zeros, sums_.data + (column - columns.begin), sums_.stride, first == 0});
+               Block{space_.staged(first / kBlockDepth, rows_) + first % kBlockDepth / Math::kValues, space_.panel,
+                     chunks, chunks, space_.scales, space_.zeros, sums_.data + (column - columns.begin), sums_.stride,
+                     first == 0});
         }
       }
     }

@@ -174,8 +174,11 @@ inline void add_bias(const Tensor& bias, const Piece& piece, Range columns, Sums
 
 // Rounds `count` sums into a contiguous line.
 inline void write_sums(const float* sums, int64_t count, Line to) {
-  for_vectors(count, [&](int64_t index, int lanes)
-                         __attribute__((always_inline)) { to.write(index, lanes, load<Floats>(sums + index)); });
+  with_float_dtype(to.dtype, [&](auto dtype) {
+    for_vectors(count, [&](int64_t index, int lanes) __attribute__((always_inline)) {
+      Line{to.data, dtype, 1}.write(index, lanes, load<Floats>(sums + index));
+    });
+  });
 }
 
 }  // namespace moe::cpu

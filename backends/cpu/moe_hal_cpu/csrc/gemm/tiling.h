@@ -6,7 +6,8 @@
 // rows, the tile's height or the thread, which is what makes a token's bits the same in any batch.
 //
 // Weights are read where they lie. A block of them is turned, as raw words, into a *panel* in the L1 cache. For a few
-// rows, the words are then decoded in registers; for many, they are decoded once into the panel.
+// rows, the words are then decoded in registers; for many, they are decoded once into the panel. A few rows by dense
+// weights need no panel at all (gemm/stream.h).
 #pragma once
 
 #include "simd/line.h"
@@ -17,7 +18,10 @@ constexpr int kTileVectors = 4;
 constexpr int kTileColumns = kTileVectors * kLanes;
 constexpr int kTileRows = 6;
 constexpr int kBlockSteps = 128;
+// A dense panel is written as often as it is read, so it is kept to 16 KiB of the L1 cache: a block, or half of one.
+constexpr int kDenseSteps = kLanes == 16 ? kBlockSteps / 2 : kBlockSteps;
 constexpr int kChunkSteps = 8;  // Unrolled together. Depths are padded with zeros to whole chunks.
+constexpr int kBlockChunks = kBlockSteps / kChunkSteps;
 
 // One fp32 value to a word.
 struct FloatMath {

@@ -20,16 +20,17 @@ void combine_token(const CombineRowsArgs& args, int64_t token) {
   const int64_t row_bytes = args.rows.stride[0] * bytes_of(kDType);
 
   const auto sum = [&](auto vectors, int64_t index, int count) __attribute__((always_inline)) {
-    Floats totals[vectors] = {};
+    constexpr int kVectors = vectors;
+    Floats totals[kVectors] = {};
     for (int64_t k = 0; k < top_k; k++) {
       if (slots[k] < 0) continue;
-      const Line row{rows.data + slots[k] * row_bytes, kDType, vectors == 1 ? rows.stride : 1};
+      const Line row{rows.data + slots[k] * row_bytes, kDType, kVectors == 1 ? rows.stride : 1};
       const Floats weight = splat(weights ? weights[k] : 1.0f);
       MOE_UNROLL
-      for (int v = 0; v < vectors; v++) totals[v] = fma(row.read(index + v * kLanes, count), weight, totals[v]);
+      for (int v = 0; v < kVectors; v++) totals[v] = fma(row.read(index + v * kLanes, count), weight, totals[v]);
     }
     MOE_UNROLL
-    for (int v = 0; v < vectors; v++) out.write(index + v * kLanes, count, totals[v]);
+    for (int v = 0; v < kVectors; v++) out.write(index + v * kLanes, count, totals[v]);
   };
 
   int64_t index = 0;
@@ -95,13 +96,11 @@ MOE_EXPORT int64_t moe_combine_rows(const CombineRowsArgs* args, const Launch* l
   const auto is_bad = [rows = args->rows.size[0]](int32_t slot) { return slot < -1 || slot >= rows; };
   if (std::any_of(slots, slots + args->slots.count(), is_bad)) return kBadIndex;
 
-  const DType dtype = args->rows.dtype;
-  const auto combine = dtype == DType::kBfloat16  ? combine_token<DType::kBfloat16>
-                       : dtype == DType::kFloat32 ? combine_token<DType::kFloat32>
-                                                  : combine_token<DType::kFloat16>;
   prefer_huge_pages(args->out);
   const int threads = team_size(*launch, 1.0 * args->slots.count() * args->out.size[1]);
-  parallel_for(threads, args->out.size[0], [&](int64_t token, int) { combine(*args, token); });
+  with_float_dtype(args->rows.dtype, [&](auto dtype) {
+    parallel_for(threads, args->out.size[0], [&](int64_t token, int) { combine_token<dtype>(*args, token); });
+  });
   return kOk;
 }
 

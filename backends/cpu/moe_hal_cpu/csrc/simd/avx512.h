@@ -1,4 +1,4 @@
-// The primitives of simd/vector.h for AVX-512, and those of its bf16 extension.
+// The primitives of simd/vector.h for AVX-512, and those that need its BF16 and VBMI extensions.
 #pragma once
 
 // GCC 12 takes the undefined registers in its own intrinsics for mistakes.
@@ -68,7 +68,7 @@ MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int
   }
 }
 
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__) && defined(__AVX512VBMI__)
 #define MOE_HAS_BF16_PAIRS
 
 // sum + a.low * b.low + a.high * b.high, where each word holds two bf16 values.
@@ -77,8 +77,20 @@ MOE_INLINE Floats dot_pairs(Words a, Words b, Floats sum) { return _mm512_dpbf16
 // Puts the low and high nibble of each word's byte `kByte` at the bottom of its low and high 16 bits.
 template <int kByte>
 MOE_INLINE Words spread_nibbles(Words words) {
-  const Ints order = (lane_numbers() % 4 * 4 + kByte) * 0x01010101;
-  return Words(_mm512_srlv_epi16(_mm512_shuffle_epi8(__m512i(words), __m512i(order)), _mm512_set1_epi32(4 << 16)));
+  const Ints first_bit = lane_numbers() % 2 * 32 + 8 * kByte;
+  return Words(_mm512_multishift_epi64_epi8(__m512i(first_bit | (first_bit + 4) << 16), __m512i(words)));
+}
+
+// Looks up each word's bytes 2 * kPair and 2 * kPair + 1 as signed codes. The tables hold the low and the high bytes
+// of 128 bf16 magnitudes. The lookups cover all four bytes, so the two pairs share them.
+template <int kPair>
+MOE_INLINE Words look_up_bytes(const uint8_t* low_table, const uint8_t* high_table, Words words) {
+  const __m512i order = _mm512_set4_epi32(0x0F0E0B0A, 0x07060302, 0x0D0C0908, 0x05040100);
+  const __m512i codes = _mm512_shuffle_epi8(__m512i(words), order);
+  const __m512i low = _mm512_permutex2var_epi8(load<__m512i>(low_table), codes, load<__m512i>(low_table + 64));
+  const __m512i high = _mm512_permutex2var_epi8(load<__m512i>(high_table), codes, load<__m512i>(high_table + 64));
+  const __m512i with_signs = __m512i(Words(high) | (Words(codes) & 0x80808080));
+  return Words(kPair ? _mm512_unpackhi_epi8(low, with_signs) : _mm512_unpacklo_epi8(low, with_signs));
 }
 #endif
 

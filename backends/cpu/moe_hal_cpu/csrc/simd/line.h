@@ -1,6 +1,8 @@
 // Reading and writing runs of fp32, bf16 or fp16 elements, with any stride, as vectors of fp32.
 #pragma once
 
+#include <type_traits>
+
 #include "simd/vector.h"
 
 namespace moe::cpu {
@@ -71,6 +73,14 @@ struct Line {
     }
   }
 };
+
+// Calls body(dtype) with the type as a compile-time constant, so that its loops hold no test of it.
+template <class Body>
+MOE_INLINE void with_float_dtype(DType dtype, Body body) {
+  if (dtype == DType::kBfloat16) return body(std::integral_constant<DType, DType::kBfloat16>{});
+  if (dtype == DType::kFloat16) return body(std::integral_constant<DType, DType::kFloat16>{});
+  body(std::integral_constant<DType, DType::kFloat32>{});
+}
 
 // Calls body(index, count) for each vector of `size` elements. Whole vectors get a constant count.
 template <class Body>

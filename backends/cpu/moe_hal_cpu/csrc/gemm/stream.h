@@ -1,0 +1,76 @@
+// Dense weights times a few rows, where memory is the limit.
+//
+// Squares go from memory through registers into the sums, with no panel. Only kStreams weight rows are open at a
+// time, each read from end to end, which is as many as the hardware prefetchers follow. The chains of steps are those
+// of gemm/tile.h, so the bits are the same.
+#pragma once
+
+#include "gemm/decoders.h"
+#include "gemm/prefetch.h"
+
+namespace moe::cpu {
+
+constexpr int kStreams = 16;
+constexpr int kStreamVectors = kStreams / kLanes;
+constexpr int64_t kStreamLead = 512;  // How many bytes ahead each row is prefetched.
+
+// A square and the sums must fit the registers together.
+template <class Codes>
+constexpr int kMostStreamedRows = kLanes == 16 && Codes::kSteps == 1 ? 6 : 2;
+
+struct Streams {
+  const char* weights;
+  const char* next;  // The rows to be read after these.
+  int64_t stride, bytes;
+  const uint32_t* rows;  // Staged.
+  float* sums;
+  int64_t sums_stride;
+};
+
+template <class Math, class Codes, int kRows>
+MOE_INLINE void stream_square(const char* weights, int64_t stride, const uint32_t* rows, Floats (&sums)[kRows]) {
+  Words words[kLanes];
+  load_transposed(weights, stride, words, 1);
+  unrolled<kLanes * Codes::kSteps>([&](auto step) __attribute__((always_inline)) {
+    const Words operand = Codes::template step<step % Codes::kSteps>(words[step / Codes::kSteps], Floats{});
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++)
+      sums[row] = Math::step(Words{} + rows[row * kBlockSteps + step], operand, sums[row]);
+  });
+}
+
+// `bytes` must be whole vectors.
+template <class Math, class Codes, int kRows>
+__attribute__((noinline)) void stream_rows(const Streams streams, int count) {
+  if constexpr (kRows > 1) {
+    if (count < kRows) return stream_rows<Math, Codes, kRows - 1>(streams, count);
+  }
+  constexpr int kSquareSteps = kLanes * Codes::kSteps;
+  for (int64_t byte = 0, step = 0; byte < streams.bytes;) {
+    const bool first = byte == 0;
+    const uint32_t* rows = streams.rows + step / kBlockSteps * kRows * kBlockSteps + step % kBlockSteps;
+    Floats sums[kStreamVectors][kRows] = {};
+    do {
+      const int64_t lead = byte + kStreamLead;
+      const char* ahead = lead < streams.bytes ? streams.weights + lead : streams.next + (lead - streams.bytes);
+      if (byte % kCacheLine == 0) {
+        MOE_UNROLL
+        for (int i = 0; i < kStreams; i++) __builtin_prefetch(ahead + i * streams.stride, 0, 2);
+      }
+      MOE_UNROLL
+      for (int v = 0; v < kStreamVectors; v++) {
+        stream_square<Math, Codes>(streams.weights + v * kLanes * streams.stride + byte, streams.stride, rows, sums[v]);
+      }
+      rows += kSquareSteps, step += kSquareSteps, byte += kVectorBytes;
+    } while (step % kDenseSteps && byte < streams.bytes);
+
+    MOE_UNROLL
+    for (int i = 0; i < kRows * kStreamVectors; i++) {
+      const int row = i / kStreamVectors, v = i % kStreamVectors;
+      float* const total = streams.sums + row * streams.sums_stride + v * kLanes;
+      store(total, sums[v][row] + (first ? Floats{} : load<Floats>(total)));
+    }
+  }
+}
+
+}  // namespace moe::cpu
