@@ -1,0 +1,129 @@
+"""Finds MetaX's torch and SDK, and builds the kernels for a real card."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from moe_hal.backend import FORMATS, Kernels
+from moe_hal.native import Launch, Recipe, bind, build
+from moe_hal_metax import sources
+
+
+class Flavour(NamedTuple):
+    """One of the two editions of the SDK, which differ in their names alone."""
+
+    language: str
+    compiler: str
+    runtime: str
+    variables: tuple[str, ...]
+    usual_root: str
+
+
+MACA = Flavour("maca", "mxgpu_llvm/bin/mxcc", "mcruntime", ("MACA_PATH", "MACA_HOME", "MACA_ROOT"), "/opt/maca")
+HPCC = Flavour("hpcc", "htgpu_llvm/bin/htcc", "hcruntime", ("HPCC_PATH", *MACA.variables), "/opt/hpcc")
+
+# By the capability that MetaX's torch reports. Any other card, or none, gets the C500's, as is mxcc's own default.
+_ARCHITECTURES = {(8, 6): "xcore1500", (8, 9): "xcore1600"}
+_USUAL_ARCHITECTURE = "xcore1000"
+_NVIDIA_CAPABILITY = (9, 0)
+
+
+def torch_is_metax() -> bool:
+    """Its versions look like 2.10.0+metax3.8.0.7, or with HPCC, 2.10.0+mars3.8.2.2."""
+    return bool(re.search(r"\+(metax|mars)", torch.__version__) or getattr(torch.version, "maca", None))
+
+
+def probe() -> str | None:
+    """The SDK's compiler is not asked for here, since an image may hold the built kernels and no compiler."""
+    if not torch_is_metax() and not _on_nvidia():
+        return (
+            f"torch {torch.__version__} is not MetaX's build; install theirs with the MACA SDK, or set "
+            "MOE_HAL_EMULATE=1 to run the kernels on the CPU"
+        )
+    if not torch.cuda.is_available():
+        return f"torch finds no card; check the driver with `{'nvidia-smi' if _on_nvidia() else 'mx-smi'}`"
+    return None
+
+
+def load() -> Kernels:
+    chosen = recipe()
+    detail = f"{torch.cuda.get_device_name()}, built by {Path(chosen.compiler[0]).name}"
+    return bind(ctypes.CDLL(str(build(chosen))), _launch, formats=FORMATS, detail=detail)
+
+
+def recipe() -> Recipe:
+    return nvcc_recipe(_capabilities() or [_NVIDIA_CAPABILITY]) if _on_nvidia() else _sdk_recipe(*_find_sdk())
+
+
+def nvcc_recipe(capabilities: list[tuple[int, int]]) -> Recipe:
+    targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in capabilities]
+    host_flags = [f"-Xcompiler={flag}" for flag in sources.FLAGS]
+    return Recipe(
+        name="metax-nvcc",
+        directory=sources.DIRECTORY,
+        sources=sources.KERNELS,
+        compiler=("nvcc",),
+        flags=("-x", "cu", "-std=c++17", "-O3", "-DMOE_DIALECT_CUDA", *host_flags, *targets),
+        link_flags=tuple(targets),
+        remedy="put the CUDA toolkit's nvcc on PATH, or unset MOE_HAL_METAX_ON_NVIDIA",
+    )
+
+
+def _sdk_recipe(flavour: Flavour, root: Path) -> Recipe:
+    # MetaX's samples name the SDK's root to mxcc. No public source shows the like for htcc.
+    where = (f"--maca-path={root}",) if flavour is MACA else ()
+    return Recipe(
+        name=f"metax-{flavour.language}",
+        directory=sources.DIRECTORY,
+        sources=sources.KERNELS,
+        compiler=(str(root / flavour.compiler),),
+        flags=(
+            *("-x", flavour.language, "-std=c++17", "-O3", *sources.FLAGS),
+            f"-DMOE_DIALECT_{flavour.language.upper()}",
+            f"-I{root / 'include'}",
+            *where,
+            *(f"--offload-arch={name}" for name in _architectures(flavour)),
+        ),
+        # Torch has loaded the runtime by the time that this library asks for it, so there is no rpath.
+        link_flags=(*where, f"-L{root / 'lib'}", f"-l{flavour.runtime}"),
+        remedy=f"install MetaX's SDK, and set {flavour.variables[0]} to its folder if that is not {flavour.usual_root}",
+    )
+
+
+def _find_sdk() -> tuple[Flavour, Path]:
+    """The edition that torch was built for, unless only the other's compiler is to be found."""
+    flavours = (HPCC, MACA) if "+mars" in torch.__version__ else (MACA, HPCC)
+    places = [(flavour, _root(flavour)) for flavour in flavours]
+    return next(((flavour, root) for flavour, root in places if (root / flavour.compiler).is_file()), places[0])
+
+
+def _root(flavour: Flavour) -> Path:
+    return Path(next(filter(None, map(os.environ.get, flavour.variables)), flavour.usual_root)).absolute()
+
+
+def _architectures(flavour: Flavour) -> list[str]:
+    if named := os.environ.get("MOE_HAL_METAX_ARCH"):
+        return named.replace(",", " ").split()
+    if flavour is HPCC:
+        return []
+    return sorted(
+        {_ARCHITECTURES.get(found, _USUAL_ARCHITECTURE) for found in _capabilities()} or {_USUAL_ARCHITECTURE}
+    )
+
+
+def _capabilities() -> list[tuple[int, int]]:
+    return sorted({torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())})
+
+
+def _on_nvidia() -> bool:
+    """The switch that holds these kernels to the suite on an NVIDIA card, where races are real."""
+    return os.environ.get("MOE_HAL_METAX_ON_NVIDIA") == "1"
+
+
+def _launch(device: torch.device) -> Launch:
+    # What Triton and Inductor call too. The public way builds a Stream object, which costs more than a launch.
+    return Launch(torch._C._cuda_getCurrentRawStream(device.index), device.index)

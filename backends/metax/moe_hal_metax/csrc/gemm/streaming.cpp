@@ -1,0 +1,222 @@
+// The GEMM for decoding, where the time goes on fetching weights.
+//
+// A block takes up to four rows. Each weight goes from memory to one thread's registers and is used there, with no
+// barrier until the end. Every thread has 64 bytes in flight, for four columns, and several threads share the depth of
+// those columns; their sums are added in order through shared memory. All loads are wide and unguarded, so shapes that
+// they do not fit are left to the tiled kernel.
+
+#include "gemm/frame.h"
+
+namespace moe::metax {
+namespace {
+
+constexpr int kRows = 4, kLines = 4;
+constexpr int kPiece = 8;  // The most elements of a row that are decoded at once.
+constexpr int kFewestSharers = 16, kMostSharers = 64;
+
+using Sums = float[kRows][kLines];
+
+// Up to four rows of the input. Those past the part's end repeat its last, so that their addresses are good.
+class InputRows {
+ public:
+  MOE_DEVICE InputRows(const Frame& frame, const RowRange& rows, DType dtype) : dtype_(dtype), count_(rows.count) {
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++) {
+      const int32_t source = frame.input_row(rows.first + lesser(row, rows.count - 1));
+      starts_[row] = frame.input().as<char>() + offset_of(frame.input(), source, 0) * bytes_of(dtype);
+    }
+  }
+
+  template <int kCount>
+  MOE_DEVICE void accumulate(int32_t at, const float (&weights)[kLines][kCount], Sums& sums) const {
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++) {
+      if (row >= count_) continue;
+      float values[kCount];
+      read<kCount>(starts_[row], at, values);
+      MOE_UNROLL
+      for (int line = 0; line < kLines; line++) {
+        MOE_UNROLL
+        for (int i = 0; i < kCount; i++) sums[row][line] += values[i] * weights[line][i];
+      }
+    }
+  }
+
+ private:
+  template <int kCount>
+  MOE_DEVICE void read(const char* start, int32_t at, float* values) const {
+    if (dtype_ == DType::kFloat32) {
+      return Packed<Float32, kCount>::load_wide(reinterpret_cast<const uint32_t*>(start) + at).decode(values);
+    }
+    const auto run = Packed<Bfloat16, kCount>::load_wide(reinterpret_cast<const uint16_t*>(start) + at);
+    if (dtype_ == DType::kBfloat16) return run.decode(values);
+    bit_cast<Packed<Float16, kCount>>(run).decode(values);
+  }
+
+  const char* starts_[kRows];
+  DType dtype_;
+  int count_;
+};
+
+// One thread's work: four lines, and every `sharers`-th step along their depth.
+struct Share {
+  int first_line, sharer, sharers;
+};
+
+// For a weight that is contiguous along the depth. Neighbouring threads share their lines.
+template <class Number>
+struct AlongDepth {
+  static constexpr int kRun = kWidestRun<Number>, kCount = lesser(kRun, kPiece);
+  using Reader = WeightReader<Number>;
+  Reader reader;
+
+  MOE_DEVICE static Share share_of(int thread, int sharers) {
+    return {thread / sharers * kLines, thread % sharers, sharers};
+  }
+
+  MOE_DEVICE void sum(const Frame& frame, const Frame::Part& part, const Share& share, Sums& sums) const {
+    const InputRows input(frame, part.rows, input_dtype<Number>(frame));
+    typename Reader::Row rows[kLines];
+    MOE_UNROLL
+    for (int line = 0; line < kLines; line++) {
+      rows[line] = reader.row(part.rows.expert, lesser(frame.column(part, share.first_line + line), frame.width() - 1));
+    }
+    MOE_KEEP_LOOP
+    for (int32_t at = share.sharer * kRun; at < frame.depth(); at += share.sharers * kRun) {
+      typename Reader::template Run<kRun> runs[kLines] = {};
+      MOE_UNROLL
+      for (int line = 0; line < kLines; line++) {
+        runs[line].codes = Packed<Number>::load_wide(rows[line].data + at / Packed<Number>::kPerUnit);
+        if (Reader::kScaled) runs[line].factors = reader.factors(rows[line], at);
+      }
+      MOE_UNROLL
+      for (int piece = 0; piece < kRun; piece += kCount) {
+        float weights[kLines][kCount];
+        MOE_UNROLL
+        for (int line = 0; line < kLines; line++) {
+          MOE_UNROLL
+          for (int i = 0; i < kCount; i++)
+            weights[line][i] = reader.scaled(runs[line].codes[piece + i], runs[line].factors);
+        }
+        input.accumulate(at + piece, weights, sums);
+      }
+    }
+  }
+};
+
+// For a dense weight that is contiguous across the depth, as some models store theirs. Neighbours take the next lines.
+template <class Number>
+struct AcrossDepth {
+  static constexpr int kCount = kWidestRun<Number>;
+  static constexpr int kNeighbours = kThreads / kFewestSharers;
+  Tensor data;
+
+  MOE_DEVICE static Share share_of(int thread, int) {
+    return {thread % kNeighbours * kLines, thread / kNeighbours, kFewestSharers};
+  }
+
+  MOE_DEVICE void sum(const Frame& frame, const Frame::Part& part, const Share& share, Sums& sums) const {
+    const InputRows input(frame, part.rows, input_dtype<Number>(frame));
+    const int32_t column = lesser(frame.column(part, share.first_line), frame.width() - kLines);
+    const auto* const top = data.as<typename Number::Unit>() + offset_of(data, part.rows.expert, 0, column);
+    MOE_KEEP_LOOP
+    for (int32_t at = share.sharer * kCount; at < frame.depth(); at += share.sharers * kCount) {
+      float weights[kLines][kCount];
+      MOE_UNROLL
+      for (int i = 0; i < kCount; i++) {
+        const auto run = Packed<Number, kLines>::load_wide(top + (at + i) * data.stride[1]);
+        MOE_UNROLL
+        for (int line = 0; line < kLines; line++) weights[line][i] = run[line];
+      }
+      input.accumulate(at, weights, sums);
+    }
+  }
+};
+
+template <class Walk>
+struct StreamingGemm {
+  // [row][sharer][line], with one more line to spread the sharers over the banks.
+  struct Shared {
+    float sums[kRows][kThreads * kLines + kMostSharers];
+  };
+  Frame frame;
+  Walk walk;
+
+  MOE_DEVICE void operator()(const Block& block, Shared& shared) const {
+    const Frame::Part part = frame.find_part(block);
+    if (part.rows.count == 0) return;
+    const Share share = Walk::share_of(block.thread(), kThreads * kLines / frame.lines());
+    Sums sums = {};
+    if (!part.is_tail) walk.sum(frame, part, share, sums);
+
+    const int pitch = frame.lines() + 1;
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++) {
+      MOE_UNROLL
+      for (int line = 0; line < kLines; line++) {
+        shared.sums[row][share.sharer * pitch + share.first_line + line] = sums[row][line];
+      }
+    }
+    block.sync();
+    frame.write(block, part, 0, part.rows.count, [&](int row, int line) {
+      float total = 0;
+      for (int sharer = 0; sharer < share.sharers; sharer++) total += shared.sums[row][sharer * pitch + line];
+      return total;
+    });
+  }
+};
+
+template <class Walk>
+void run(const Product& product, int sharers, const Walk& walk, Device& device) {
+  const Frame frame(product, kRows, kThreads * kLines / sharers);
+  device.run(frame.blocks(), StreamingGemm<Walk>{frame, walk});
+}
+
+// More threads share a line, and so there are more blocks, until the card is busy or the depth runs out.
+int choose_sharers(const Product& product, int run) {
+  constexpr int64_t kEnoughBlocks = 8 * kFewBlocks;
+  const int64_t height = product.height(), tiles = greater(lesser(height, product.weight.experts()), height / kRows);
+  int sharers = kFewestSharers;
+  while (sharers < kMostSharers && 2 * sharers * run <= product.depth() &&
+         tiles * product.width() * sharers < kEnoughBlocks * kThreads * kLines) {
+    sharers *= 2;
+  }
+  return sharers;
+}
+
+// Whether the last axis is contiguous, and each of its rows starts where a widest load may.
+bool has_aligned_rows(const Tensor& tensor, int last_axis) {
+  uintptr_t bits = reinterpret_cast<uintptr_t>(tensor.data);
+  for (int axis = 0; axis < last_axis; axis++) {
+    if (tensor.size[axis] > 1) bits |= tensor.stride[axis] * bytes_of(tensor.dtype);
+  }
+  return tensor.stride[last_axis] == 1 && bits % kWidestAccess == 0;
+}
+
+}  // namespace
+
+bool can_stream(const Product& product) {
+  if (!has_aligned_rows(product.rows, 1) || !has_aligned_rows(product.weight.data, 2)) return false;
+  return with_weight_type(product.weight, [&](auto number) {
+    using Reader = WeightReader<decltype(number)>;
+    constexpr int kRun = kWidestRun<decltype(number)>;
+    if (product.depth() % kRun) return false;
+    // The ups must start on a whole run too.
+    if (product.untransposed) return !Reader::kScaled && product.width() % (2 * kLines) == 0;
+    return Reader(product.weight).template runs_are_even<kRun>();
+  });
+}
+
+void multiply_streaming(const Product& product, Device& device) {
+  if (product.untransposed) {
+    return with_float_type(product.rows.dtype, [&](auto number) {
+      run(product, kFewestSharers, AcrossDepth<decltype(number)>{product.weight.data}, device);
+    });
+  }
+  with_weight_type(product.weight, [&](auto number) {
+    using Walk = AlongDepth<decltype(number)>;
+    run(product, choose_sharers(product, Walk::kRun), Walk{typename Walk::Reader(product.weight)}, device);
+  });
+}
+
+}  // namespace moe::metax
