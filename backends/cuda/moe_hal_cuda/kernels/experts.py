@@ -1,0 +1,34 @@
+"""The fused experts, in four launches: the sort, the GEMM that gathers and activates, the second GEMM, and the sum."""
+
+from torch import Tensor
+
+from moe_hal.backend import ExpertWeights, empty
+from moe_hal.backend.composed import empty_routes
+from moe_hal_cuda.kernels.gemm import FirstLayer, multiply
+from moe_hal_cuda.kernels.rows import combine_rows
+from moe_hal_cuda.kernels.schedule import empty_schedule
+from moe_hal_cuda.kernels.sorting import sort_routes
+from moe_hal_cuda.target import Target
+
+
+def fused_experts(
+    target: Target,
+    x: Tensor,
+    experts: ExpertWeights,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor,
+    preactivation: Tensor | None,
+) -> None:
+    w13, w2, b13, b2, activation = experts
+    (num_experts, hidden_size, width), num_routes = w2.shape, ids.numel()
+    routes, schedule = empty_routes(ids, num_experts), empty_schedule(num_routes, num_experts, x.device)
+    sort_routes(target, ids, expert_map, 1, routes, schedule)
+
+    hidden = empty((num_routes, width), x.dtype, x.device)
+    first_layer = FirstLayer(routes.order, ids.shape[1], activation, preactivation)
+    multiply(target, x, w13, b13, schedule, hidden, zero_tail=preactivation is not None, first_layer=first_layer)
+    rows = empty((num_routes, hidden_size), x.dtype, x.device)
+    multiply(target, hidden, w2, b2, schedule, rows, zero_tail=False)
+    combine_rows(target, rows, routes.slots, weights, out)

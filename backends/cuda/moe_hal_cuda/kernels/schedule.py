@@ -1,0 +1,130 @@
+"""The list of a GEMM's row tiles, made on the device. Shapes alone bound its length, so the host never waits.
+
+An entry is a tile's expert, its first row, and the end of its expert's run. Rows past the last run come next, with
+expert -1, and any entries left over are empty.
+
+Offsets are checked here and not in the GEMMs: an assertion is a function call, and ptxas serialises `wgmma` in a
+kernel that has one.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_hal.backend import empty
+from moe_hal_cuda.target import WITH_ASSERTIONS, Target, ceil_div
+from moe_hal_cuda.tilings import tile_rows
+
+_FIELDS = tl.constexpr(3)
+_BLOCK = tl.constexpr(256)
+_TILES_PER_PROGRAM = 8
+_MOST_PROGRAMS = 128
+
+
+class Schedule(NamedTuple):
+    """`capacity` entries, for tiles of `rows` rows."""
+
+    entries: Tensor
+    capacity: int
+    rows: int
+
+
+def empty_schedule(num_rows: int, num_experts: int, device: torch.device) -> Schedule:
+    rows = tile_rows(num_rows, num_experts)
+    runs = min(num_experts + 1, num_rows)
+    capacity = (num_rows + runs * (rows - 1)) // rows
+    return Schedule(empty((capacity, _FIELDS.value), torch.int32, device), capacity, rows)
+
+
+def schedule_runs(target: Target, offsets: Tensor, num_rows: int) -> Schedule:
+    num_experts = offsets.shape[0]
+    schedule = empty_schedule(num_rows, num_experts, offsets.device)
+    grid = (min(ceil_div(num_rows, schedule.rows * _TILES_PER_PROGRAM), _MOST_PROGRAMS),)
+    target.launch(schedule_kernel, grid, offsets, num_experts, num_rows, *schedule, **WITH_ASSERTIONS)
+    return schedule
+
+
+def check_offsets(target: Target, offsets: Tensor, num_rows: int) -> None:
+    num_runs = offsets.shape[0]
+    grid = (ceil_div(num_runs, _BLOCK.value),)
+    target.launch(check_offsets_kernel, grid, offsets, num_runs, num_rows, **WITH_ASSERTIONS)
+
+
+@triton.jit(do_not_specialize=["offsets", "num_experts", "num_rows", "capacity", "tile_rows"])
+def schedule_kernel(
+    offsets: tl.tensor,
+    num_experts: tl.tensor,
+    num_rows: tl.tensor,
+    entries: tl.tensor,
+    capacity: tl.tensor,
+    tile_rows: tl.tensor,
+) -> None:
+    listed = 0
+    for first in range(0, num_experts, _BLOCK):
+        experts = first + tl.arange(0, _BLOCK)
+        starts, ends = _checked_runs(offsets, experts, num_experts, num_rows)
+        listed = list_runs(entries, capacity, tile_rows, listed, experts, starts, ends)
+    list_tail(entries, capacity, tile_rows, listed, tl.load(offsets + num_experts - 1), num_rows)
+
+
+@triton.jit(do_not_specialize=["offsets", "num_runs", "num_rows"])
+def check_offsets_kernel(offsets: tl.tensor, num_runs: tl.tensor, num_rows: tl.tensor) -> None:
+    _checked_runs(offsets, tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK), num_runs, num_rows)
+
+
+@triton.jit
+def _checked_runs(offsets: tl.tensor, runs: tl.tensor, num_runs: tl.tensor, num_rows: tl.tensor) -> tl.tuple:
+    starts = tl.load(offsets + runs - 1, (runs > 0) & (runs < num_runs), 0)
+    ends = tl.load(offsets + runs, runs < num_runs, 0)
+    sound = (starts >= 0) & (starts <= ends) & (ends <= num_rows)
+    tl.device_assert(sound, "offsets: they are cumulative ends, so they must never fall, nor pass the number of rows")
+    return tl.where(sound, starts, 0), tl.where(sound, ends, 0)
+
+
+@triton.jit
+def list_runs(
+    entries: tl.tensor,
+    capacity: tl.tensor,
+    tile_rows: tl.tensor,
+    listed: tl.tensor,
+    experts: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+) -> tl.tensor:
+    """Lists these experts' tiles after the first `listed`, and gives the new count. All programs share the work."""
+    counts = tl.cdiv(ends - starts, tile_rows)
+    firsts = listed + tl.cumsum(counts, 0) - counts
+    for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
+        tiles = firsts + index
+        inside = (index < counts) & (tiles >= 0) & (tiles < capacity)
+        _write(entries, tiles, inside, experts, starts + index * tile_rows, ends)
+    return listed + tl.sum(counts, 0)
+
+
+@triton.jit
+def list_tail(
+    entries: tl.tensor, capacity: tl.tensor, tile_rows: tl.tensor, listed: tl.tensor, start: tl.tensor, end: tl.tensor
+) -> None:
+    for first in range(listed + tl.program_id(0) * _BLOCK, capacity, tl.num_programs(0) * _BLOCK):
+        tiles = first + tl.arange(0, _BLOCK)
+        starts = tl.minimum(start + (tiles - listed).to(tl.int64) * tile_rows, end)
+        _write(entries, tiles, (tiles >= 0) & (tiles < capacity), -1, starts, end)
+
+
+@triton.jit
+def _write(
+    entries: tl.tensor, tiles: tl.tensor, inside: tl.tensor, experts: tl.tensor, starts: tl.tensor, ends: tl.tensor
+) -> None:
+    entry = entries + tiles.to(tl.int64) * _FIELDS
+    tl.store(entry, experts, inside)
+    tl.store(entry + 1, starts, inside)
+    tl.store(entry + 2, ends, inside)
+
+
+@triton.jit
+def read_entry(entries: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    entry = entries + tile.to(tl.int64) * _FIELDS
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)

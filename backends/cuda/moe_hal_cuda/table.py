@@ -1,0 +1,39 @@
+"""The table of kernels that the core gets."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import triton
+
+from moe_hal.backend import FORMATS, Kernels
+from moe_hal_cuda.kernels import activation_grad, aux_loss, experts, gemm, routing, rows, sorting, weight_grad
+from moe_hal_cuda.target import Target
+
+
+def kernels(selected: Callable[[torch.device], AbstractContextManager[Target]], detail: str) -> Kernels:
+    """`selected` gives the target for tensors on a device."""
+
+    def on_target(function: Callable[..., None]) -> Callable[..., None]:
+        def call(first: torch.Tensor, *others: Any) -> None:
+            with selected(first.device) as target:
+                function(target, first, *others)
+
+        return call
+
+    return Kernels(
+        select_topk=on_target(routing.select_topk),
+        sort_routes=on_target(sorting.sort_routes),
+        gather_rows=on_target(rows.gather_rows),
+        combine_rows=on_target(rows.combine_rows),
+        grouped_gemm=on_target(gemm.grouped_gemm),
+        grouped_weight_grad=on_target(weight_grad.grouped_weight_grad),
+        aux_loss=on_target(aux_loss.aux_loss),
+        fused_route=on_target(routing.fused_route),
+        fused_permute=on_target(sorting.fused_permute),
+        fused_experts=on_target(experts.fused_experts),
+        fused_activation_grad=on_target(activation_grad.fused_activation_grad),
+        formats=FORMATS,
+        detail=f"Triton {triton.__version__} on {detail}",
+    )

@@ -1,0 +1,49 @@
+"""Where kernels run. Host code sees only this, so it makes the same choices for a GPU and for the interpreter."""
+
+from typing import Any, NamedTuple, Protocol
+
+# The options for every kernel. Triton 3.10 stops fusing a multiply and an add unless it is asked to.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
+# The options for a kernel that checks indices. Triton drops `device_assert` unless `debug` is set, and `debug` would
+# also add a check to every integer operation.
+WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
+
+
+class Card(NamedTuple):
+    """What the choice of tiles depends on.
+
+    Attributes:
+        capability: 90 for sm_90.
+        shared_bytes: The most shared memory that one program may have.
+    """
+
+    capability: int
+    shared_bytes: int
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def multiplies_from_shared(self) -> bool:
+        """Whether tensor cores read their operands from shared memory (wgmma, tcgen05), which TMA can fill."""
+        return self.capability // 10 in (9, 10)
+
+
+H100 = Card(90, 227 * 1024)
+
+
+class Target(Protocol):
+    card: Card
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
+        """Does what `kernel[grid](*arguments, **options)` does."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    """`triton.cdiv` is callable from kernels too, which makes it many times slower on the host."""
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
