@@ -1,0 +1,52 @@
+"""Runs the kernels on Intel's OpenCL CPU device, on CPU tensors."""
+
+import ctypes
+import shutil
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from moe_hal.backend import FORMATS, Kernels
+from moe_hal.errors import BackendUnavailableError
+from moe_hal.native import Launch, bind
+from moe_hal_xpu import toolchain
+
+
+def probe() -> str | None:
+    if shutil.which(toolchain.compiler()) is None:
+        return f"the compiler {toolchain.compiler()!r} was not found; {toolchain.REMEDY}"
+    if _tbb() is None:
+        return "the OpenCL CPU device needs Intel's TBB: pip install tbb"
+    return None
+
+
+def load() -> Kernels:
+    # With no stream, the library takes its own queue and waits for it.
+    return bind(library(), lambda _: Launch(), formats=FORMATS, detail="SYCL on the OpenCL CPU device")
+
+
+@cache
+def library() -> ctypes.CDLL:
+    path = toolchain.build_library()
+    # Ahead of conda's TBB, which needs a newer libstdc++ than the one that torch has loaded.
+    ctypes.CDLL(str(_tbb()))
+    if torch.version.xpu is None:  # Otherwise torch has loaded its own runtime, and a process has room for one.
+        compiler = Path(str(shutil.which(toolchain.compiler()))).resolve()
+        ctypes.CDLL(str(compiler.parent.parent / "lib/libsycl.so"))
+    loaded = ctypes.CDLL(str(path))
+    loaded.moe_xpu_emulation_queue.restype = ctypes.c_int64
+    loaded.moe_last_error.restype = ctypes.c_char_p
+    if loaded.moe_xpu_emulation_queue() < 0:
+        cause = loaded.moe_last_error().decode(errors="replace")
+        raise BackendUnavailableError(f"SYCL finds no CPU device; it needs Intel's OpenCL CPU runtime ({cause})")
+    return loaded
+
+
+def _tbb() -> Path | None:
+    try:
+        files = metadata.files("tbb") or []
+    except metadata.PackageNotFoundError:
+        return None
+    return next((Path(str(file.locate())) for file in files if file.name == "libtbb.so.12"), None)
