@@ -6,6 +6,8 @@ A route is the flat index t·K + k.
 
 from moe_hal.backend.selection import Backend, BackendStatus, get_backend, list_backends
 from moe_hal.errors import BackendUnavailableError
+from moe_hal.layers.balancing import rebalance
+from moe_hal.layers.losses import MoEOutput
 from moe_hal.layers.moe import MoE
 from moe_hal.operators.experts import fused_experts, grouped_gemm
 from moe_hal.operators.layout import Alignment, Permuted, align, combine, permute
@@ -13,6 +15,7 @@ from moe_hal.operators.losses import aux_loss, count_tokens, router_probs, z_los
 from moe_hal.operators.packing import pack_routes, route_dtype
 from moe_hal.operators.routing import Routing, route
 from moe_hal.options import Activation, Groups
+from moe_hal.replay import Recording, record_routes, replay_routes
 from moe_hal.weights import convert
 from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
 from moe_hal.weights.quantize import quantize
@@ -27,9 +30,11 @@ __all__ = [
     "Groups",
     "Int4Weight",
     "MoE",
+    "MoEOutput",
     "Mxfp4Weight",
     "Permuted",
     "QuantizedWeight",
+    "Recording",
     "Routing",
     "align",
     "aux_loss",
@@ -43,6 +48,9 @@ __all__ = [
     "pack_routes",
     "permute",
     "quantize",
+    "rebalance",
+    "record_routes",
+    "replay_routes",
     "route",
     "route_dtype",
     "router_probs",

@@ -2,7 +2,7 @@
 
 import typer
 
-from moe_hal.cli import bench, build, conform, generate, info
+from moe_hal.cli import bench, build, conform, evaluate, generate, info
 
 app = typer.Typer(
     help="Mixture-of-Experts operators for PyTorch, served by pluggable backends.",
@@ -10,7 +10,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (info.info, generate.generate, conform.conform, bench.bench, build.build):
+for command in (info.info, generate.generate, evaluate.evaluate, conform.conform, bench.bench, build.build):
     app.command()(command)
 
 

@@ -1,5 +1,6 @@
 """`moe-hal generate`."""
 
+from enum import Enum
 from typing import Annotated, Any
 
 import torch
@@ -10,12 +11,27 @@ from moe_hal.cli.common import DeviceOption, Dtype, describe, fail, out, reporti
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
+ModelOption = Annotated[str, typer.Option(help="A folder, or a name on the Hugging Face Hub.")]
+GroupSizeOption = Annotated[
+    int | None, typer.Option(help="Columns that share an int4 scale: 32 (the default), 64, 128, 256, or -1 for a row.")
+]
+ZeroPointsOption = Annotated[bool, typer.Option("--zero-points", help="Give each int4 group a zero point.")]
+
+
+class Quantization(str, Enum):
+    fp8 = "fp8"
+    int4 = "int4"
+    mxfp4 = "mxfp4"
+
 
 def generate(
     prompt: Annotated[str, typer.Option(help="What to ask.")],
-    model: Annotated[str, typer.Option(help="A folder, or a name on the Hugging Face Hub.")] = DEFAULT_MODEL,
+    model: ModelOption = DEFAULT_MODEL,
     device: DeviceOption = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Left out, the checkpoint's own.")] = None,
+    quantize: Annotated[Quantization | None, typer.Option(help="Quantise the experts after loading.")] = None,
+    group_size: GroupSizeOption = None,
+    zero_points: ZeroPointsOption = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy; more samples.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
@@ -24,18 +40,21 @@ def generate(
     """Answer a prompt with a pretrained model whose experts run on moe_hal."""
     if not prompt:
         fail("--prompt is empty")
+    if quantize is None and (group_size is not None or zero_points):
+        fail("--group-size and --zero-points need --quantize")
+    recipe = {"format": quantize.value, "group_size": group_size, "zero_points": zero_points} if quantize else None
     require_transformers("moe-hal generate")
     # Imported here, since transformers is optional and takes seconds to import.
     from transformers import TextStreamer
 
-    from moe_hal.integrations.transformers import register
+    from moe_hal.integrations.transformers import expert_bytes, register
     from moe_hal.integrations.transformers.generation import timed_generate
     from moe_hal.integrations.transformers.loading import load_model
 
     with reporting_errors():
         backend = get_backend(device)
         register(device)
-        network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, backend.device)
+        network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, backend.device, recipe)
         ids = _encode(tokenizer, prompt, chat)
         if not ids:
             fail(f"the tokenizer of {model!r} gives no tokens for this prompt; check that its files are there")
@@ -50,6 +69,8 @@ def generate(
     out.print(f"prefill: {result.prompt_length} tokens, {result.prefill_rate:.1f} tokens/s")
     if result.decode_rate is not None:
         out.print(f"decode:  {len(result.tokens) - 1} tokens, {result.decode_rate:.1f} tokens/s")
+    sizes = (f"{kind}, {size / 2**20:.1f} MiB" for kind, size in expert_bytes(network).items())
+    out.print(f"experts: {'; '.join(sizes)}")
     out.print(f"backend: {describe(backend)}, {str(network.dtype).removeprefix('torch.')}", soft_wrap=True)
 
 

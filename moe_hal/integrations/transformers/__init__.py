@@ -1,5 +1,7 @@
 """Runs the experts of transformers' models: call `register()`, then pass `experts_implementation="moe_hal"`."""
 
+from moe_hal.integrations.transformers.checkpoints import load_quantized
 from moe_hal.integrations.transformers.experts import register
+from moe_hal.integrations.transformers.quantization import expert_bytes, quantize_experts
 
-__all__ = ["register"]
+__all__ = ["expert_bytes", "load_quantized", "quantize_experts", "register"]

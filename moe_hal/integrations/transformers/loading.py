@@ -1,7 +1,7 @@
 """Loads a pretrained language model for the command line. It runs no code from it, and reads no pickle."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,61 +9,71 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from moe_hal.integrations.transformers.checkpoints import load_quantized, load_whole, quantization_settings
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
+from moe_hal.integrations.transformers.quantization import check_recipe, quantize_experts
+
+Recipe = dict[str, Any]
 
 
-def load_model(name: str, dtype: torch.dtype | None, device: torch.device) -> tuple[Any, Any]:
+def load_model(
+    name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None = None
+) -> tuple[Any, Any]:
     """A model whose experts run on moe_hal, and its tokenizer. Call `register` first.
 
     Args:
-        name: A folder, or a name on the Hugging Face Hub.
+        name: A folder, or a name on the Hugging Face Hub. A quantised checkpoint's experts stay quantised.
         dtype: None keeps the checkpoint's.
+        recipe: The arguments of `quantize_experts`, which runs before the model moves to `device`.
 
     Raises:
         ValueError: The model cannot be found or read, or has no experts that moe_hal can serve. All that can be known
             without the weights is checked before they are fetched.
     """
-    if name.startswith(("/", ".", "~")):
-        name = str(Path(name).expanduser().absolute())
-        if not Path(name).is_dir():
-            raise ValueError(f"cannot load model {name!r}: there is no such folder")
-    with _explaining(f"cannot load model {name!r}"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"model {name!r} is a {config.model_type} model, which is not a causal language model")
-    with _explaining(f"cannot load model {name!r}"), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    _require_experts(name, skeleton)
+    config = check_model(name, [recipe] if recipe else [])
+    name = _resolve(name)
     with _explaining(f"cannot load the tokenizer of {name!r}"):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
     # Given a repository with only pickles, transformers would ask the Hub to open a pull request that converts them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     with _explaining(f"cannot load the weights of {name!r}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype or "auto",
-            experts_implementation=IMPLEMENTATION,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    model, report = loaded
-    # transformers fills missing weights with random numbers and carries on.
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"the checkpoint of {name!r} lacks {len(missing)} of the model's weights, such as {missing[0]}"
-        )
-    _require_experts(name, model)  # A quantised checkpoint swaps modules as it loads.
+        if quantization_settings(config):
+            model = load_quantized(name, dtype=dtype)
+        else:
+            model = load_whole(AutoModelForCausalLM, name, dtype=dtype or "auto", experts_implementation=IMPLEMENTATION)
+    if recipe:
+        quantize_experts(model, **recipe)
     return model.to(device), tokenizer
 
 
-def _require_experts(name: str, model: Any) -> None:
-    if not experts_modules(model):
+def check_model(name: str, recipes: Sequence[Recipe] = ()) -> Any:
+    """The model's config, if that shows no reason why it could not be loaded, and quantised by each recipe."""
+    name = _resolve(name)
+    with _explaining(f"cannot load model {name!r}"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"model {name!r} is a {config.model_type} model, which is not a causal language model")
+    with _explaining(f"cannot load model {name!r}"), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    if not experts_modules(skeleton):
         raise ValueError(
-            f"model {name!r} ({type(model).__name__}) has no experts that moe_hal can serve; choose a "
+            f"model {name!r} ({type(skeleton).__name__}) has no experts that moe_hal can serve; choose a "
             "Mixture-of-Experts model that takes transformers' experts_implementation, such as Granite MoE or Qwen3-MoE"
         )
+    if recipes and quantization_settings(config):
+        raise ValueError(f"model {name!r} is quantised already, and rounding it again would add error; run it as it is")
+    for recipe in recipes:
+        check_recipe(skeleton, **recipe)
+    return config
+
+
+def _resolve(name: str) -> str:
+    if name.startswith(("/", ".", "~")):
+        name = str(Path(name).expanduser().absolute())
+        if not Path(name).is_dir():
+            raise ValueError(f"cannot load model {name!r}: there is no such folder")
+    return name
 
 
 @contextmanager

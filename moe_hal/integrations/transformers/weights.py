@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.stored import StoredWeight
 
 
 class ModuleWeights(NamedTuple):
@@ -18,11 +19,15 @@ class ModuleWeights(NamedTuple):
 
 def read_weights(module: Any) -> ModuleWeights:
     """Reads them afresh on every call, since offloading, sharding and parametrizations all swap the tensors."""
-    w13 = module.gate_up_proj if module.has_gate else module.up_proj
-    w2 = module.down_proj
-    if module.is_transposed:
-        w13, w2 = w13.mT, w2.mT
+    w13 = _by_output_row(module.gate_up_proj if module.has_gate else module.up_proj, module.is_transposed)
+    w2 = _by_output_row(module.down_proj, module.is_transposed)
     if not module.has_bias:
         return ModuleWeights(w13, w2, None, None)
     b13 = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
     return ModuleWeights(w13, w2, b13, module.down_proj_bias)
+
+
+def _by_output_row(weight: Tensor | StoredWeight, is_transposed: bool) -> Tensor | QuantizedWeight:
+    if isinstance(weight, StoredWeight):
+        return weight.unwrap()
+    return weight.mT if is_transposed else weight

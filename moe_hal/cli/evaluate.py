@@ -1,0 +1,106 @@
+"""`moe-hal evaluate`."""
+
+import gc
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from moe_hal.backend.selection import get_backend
+from moe_hal.cli.common import DeviceOption, Dtype, describe, fail, out, reporting_errors, require_transformers
+from moe_hal.cli.generate import DEFAULT_MODEL, GroupSizeOption, ModelOption, ZeroPointsOption
+
+_PROMPT_TOKENS = 512
+_NEW_TOKENS = 65
+
+
+class Format(str, Enum):
+    original = "original"
+    fp8 = "fp8"
+    int4 = "int4"
+    mxfp4 = "mxfp4"
+
+
+def evaluate(
+    text: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A UTF-8 text file.")],
+    model: ModelOption = DEFAULT_MODEL,
+    formats: Annotated[
+        list[Format] | None, typer.Option("--format", help="May be repeated. Left out, all that apply.")
+    ] = None,
+    group_size: GroupSizeOption = None,
+    zero_points: ZeroPointsOption = False,
+    tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score, from its start.")] = 8192,
+    context: Annotated[int, typer.Option(min=4, help="The length of each window of it.")] = 2048,
+    device: DeviceOption = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Left out, the checkpoint's own.")] = None,
+) -> None:
+    """Measure perplexity, expert memory and tokens/s with a model's experts in each format."""
+    require_transformers("moe-hal evaluate")
+    # Imported here, since transformers is optional and takes seconds to import.
+    from moe_hal.integrations.transformers import expert_bytes, register
+    from moe_hal.integrations.transformers.checkpoints import quantization_settings
+    from moe_hal.integrations.transformers.loading import check_model, load_model
+    from moe_hal.integrations.transformers.perplexity import perplexity
+
+    table = Table("experts", box=None, pad_edge=False)
+    for heading in ("perplexity", "change", "MiB", "prefill tokens/s", "decode tokens/s"):
+        table.add_column(heading, justify="right")
+    with reporting_errors():
+        prose = _read(text)
+        backend = get_backend(device)
+        register(device)
+        config = check_model(model)
+        if not formats:
+            formats = [Format.original] if quantization_settings(config) else list(Format)
+        if (group_size is not None or zero_points) and Format.int4 not in formats:
+            fail("--group-size and --zero-points apply to int4 alone; add --format int4")
+        int4_options = {"group_size": group_size, "zero_points": zero_points}
+        recipes = [
+            None if each is Format.original else {"format": each.value, **(int4_options if each is Format.int4 else {})}
+            for each in Format
+            if each in formats
+        ]
+        check_model(model, [recipe for recipe in recipes if recipe])
+        context = min(context, getattr(config.get_text_config(), "max_position_embeddings", None) or context)
+
+        baseline = None
+        for recipe in recipes:
+            network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, backend.device, recipe)
+            opening, ids = _encode(tokenizer, prose, tokens)
+            score = perplexity(network, ids, context, opening)
+            change = "" if baseline is None else f"{score / baseline - 1:+.2%}"
+            baseline = score if recipe is None else baseline
+            sizes = expert_bytes(network)
+            rates = _rates(network, (opening + ids)[: min(_PROMPT_TOKENS, context // 2)])
+            table.add_row(" and ".join(sizes), f"{score:.3f}", change, f"{sum(sizes.values()) / 2**20:.1f}", *rates)
+            del network
+            gc.collect()  # A model has cycles, and two may not fit.
+
+    out.print(f"{model}: {len(ids)} tokens of {text.name}, in windows of {context}", soft_wrap=True)
+    out.print(f"backend: {describe(backend)}", soft_wrap=True)
+    out.print(table)
+
+
+def _read(text: Path) -> str:
+    try:
+        return text.read_text(encoding="utf-8")
+    except UnicodeDecodeError as error:
+        fail(f"--text must be UTF-8, but {text} is not: {error}")
+
+
+def _encode(tokenizer: Any, prose: str, limit: int) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before every text, and this text's first tokens."""
+    ids = tokenizer(prose, add_special_tokens=False, verbose=False)["input_ids"][:limit]
+    if len(ids) < 2:
+        fail(f"--text has {len(ids)} tokens, which leaves nothing to predict")
+    return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id], ids
+
+
+def _rates(network: Any, prompt: list[int]) -> tuple[str, str]:
+    from moe_hal.integrations.transformers.generation import timed_generate
+
+    timed_generate(network, prompt, max_new_tokens=2)  # Warms up both phases.
+    result = timed_generate(network, prompt, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS)
+    return f"{result.prefill_rate:.1f}", f"{result.decode_rate:.1f}"

@@ -1,0 +1,103 @@
+"""`moe-hal generate` with quantised experts, and `moe-hal evaluate`."""
+
+import pytest
+import torch
+from quantized_checkpoints import sizes, write_checkpoint
+from tiny_models import save_tiny_model, tiny_tokenizer
+from typer.testing import CliRunner
+
+from moe_hal.cli import app
+from moe_hal.integrations.transformers.perplexity import perplexity
+
+PROSE = "The light of the sun is made of rays that bend unequally, and so a prism spreads it into colours. " * 2
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    (folder / "prose.txt").write_text(PROSE)
+    return folder, save_tiny_model(folder, **sizes("qwen3_moe"), hidden_size=64)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def generate(model, *options):
+    return run("generate", "--model", model, "--prompt", "Hello", "--max-new-tokens", 8, *options)
+
+
+def evaluate(folder, *options, text="prose.txt"):
+    return run("evaluate", "--model", folder, "--text", folder / text, *options)
+
+
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        ((), "float32, 1.1 MiB"),
+        (("--quantize", "fp8"), "fp8, 0.3 MiB"),
+        (("--quantize", "int4", "--group-size", -1, "--zero-points"), "int4, 0.2 MiB"),
+        (("--quantize", "mxfp4"), "mxfp4, 0.1 MiB"),
+    ],
+)
+def test_generate_quantizes(saved, options, line):
+    result = generate(saved[0], *options)
+    assert result.exit_code == 0
+    assert f"experts: {line}" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "format"), [("qwen3_moe", "block-fp8", "fp8"), ("gpt_oss", "mxfp4", "mxfp4")]
+)
+def test_generate_runs_a_quantized_checkpoint_as_it_is(family, layout, format, tmp_path):
+    folder, twin = write_checkpoint(tmp_path, family, layout)
+    answer, _, report = generate(folder).stdout.partition("prefill:")
+    assert f"experts: {format}," in report
+    assert answer == generate(twin).stdout.partition("prefill:")[0]
+    assert "quantised already" in generate(folder, "--quantize", "int4").stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--group-size", 64), "need --quantize"),
+        (("--quantize", "int4", "--group-size", 64), "down_proj: group_size must be 32 or -1"),
+        (("--quantize", "mxfp4", "--zero-points"), "only int4 has zero points"),
+    ],
+)
+def test_generate_refuses_bad_options_before_reading_weights(saved, options, message, tmp_path):
+    saved[1].config.save_pretrained(tmp_path)
+    result = generate(tmp_path, *options)
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+def test_evaluate_reports_each_format(saved):
+    folder, model = saved
+    result = evaluate(folder, "--tokens", 100)
+    rows = [line.split() for line in result.stdout.splitlines()[-4:]]
+    assert [row[0] for row in rows] == ["float32", "fp8", "int4", "mxfp4"]
+    assert [row[-3] for row in rows] == ["1.1", "0.3", "0.2", "0.1"]
+    ids = tiny_tokenizer()(PROSE, return_tensors="pt").input_ids[:, :100]
+    original = model(ids, labels=ids).loss.exp().item()
+    assert float(rows[0][1]) == pytest.approx(original, rel=1e-4)
+    for row in rows[1:]:
+        assert float(row[2].removesuffix("%")) == pytest.approx(100 * (float(row[1]) / original - 1), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("opening", "windows"), [([], [[0, 1, 2, 3], [4, 5, 6]]), ([9], [[9, 0, 1, 2], [9, 3, 4, 5], [9, 6]])]
+)
+def test_perplexity_weighs_every_predicted_token_alike(saved, opening, windows):
+    model = saved[1]
+    losses = [model(torch.tensor([ids]), labels=torch.tensor([ids])).loss * (len(ids) - 1) for ids in windows]
+    expected = (sum(losses) / sum(len(ids) - 1 for ids in windows)).exp().item()
+    assert perplexity(model, list(range(7)), 4, opening) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "nothing to predict"), (b"\xff\xfe", "must be UTF-8")])
+def test_evaluate_refuses_a_text_that_it_cannot_score(saved, content, message):
+    (saved[0] / "bad.txt").write_bytes(content)
+    result = evaluate(saved[0], text="bad.txt")
+    assert result.exit_code == 1
+    assert message in result.stderr
