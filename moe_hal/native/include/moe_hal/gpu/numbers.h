@@ -81,21 +81,25 @@ struct Float16 {
 #endif
 };
 
-// The narrow floats go by way of fp16, whose subnormals line up with theirs and are never flushed.
+// The narrow floats go by way of fp16, whose subnormals line up with theirs and are never flushed. Their `decode` takes
+// any code of a word, and widens those in its two halves at once, so the compiler does that work once for each pair.
 struct E4m3 {
   using Unit = uint8_t;
   static constexpr int kBits = 8;
-  MOE_INLINE static float decode(uint32_t bits) {
-    if ((bits & 0x7f) == 0x7f) return bit_cast<float>(kNanBits);
-    return Float16::decode((bits & 0x7f) << 7 | (bits & 0x80) << 8) * 0x1p8f;
+  MOE_INLINE static float decode(uint32_t word, int index = 0) {
+    const uint32_t codes = word >> index % 2 * kBits, sizes = codes & 0x007f007f;
+    // Only NaN's code carries into the bit that fills fp16's exponent.
+    const uint32_t halves = (sizes | ((sizes + 0x00010001) & 0x00800080)) << 7 | (codes & 0x00800080) << 8;
+    return Float16::decode(halves >> index / 2 * 16) * 0x1p8f;
   }
 };
 
 struct E2m1 {
   using Unit = uint8_t;
   static constexpr int kBits = 4;
-  MOE_INLINE static float decode(uint32_t bits) {
-    return Float16::decode((bits & 7) << 9 | (bits & 8) << 12) * 0x1p14f;
+  MOE_INLINE static float decode(uint32_t word, int index = 0) {
+    const uint32_t codes = word >> index % 4 * kBits, halves = (codes & 0x00070007) << 9 | (codes & 0x00080008) << 12;
+    return Float16::decode(halves >> index / 4 * 16) * 0x1p14f;
   }
 };
 
@@ -117,11 +121,18 @@ struct E8m0 {
   }
 };
 
-// One element of any float type, at an offset that counts elements.
+// One element of any float type, at an offset that counts elements. Nothing waits for the bits until they are decoded.
+MOE_INLINE uint32_t load_float_bits(const Tensor& tensor, int64_t offset) {
+  return tensor.dtype == DType::kFloat32 ? tensor.as<uint32_t>()[offset] : tensor.as<uint16_t>()[offset];
+}
+
+MOE_INLINE float decode_float(DType dtype, uint32_t bits) {
+  if (dtype == DType::kFloat32) return Float32::decode(bits);
+  return dtype == DType::kBfloat16 ? Bfloat16::decode(bits) : Float16::decode(bits);
+}
+
 MOE_INLINE float load_float(const Tensor& tensor, int64_t offset) {
-  if (tensor.dtype == DType::kFloat32) return tensor.as<float>()[offset];
-  const uint32_t bits = tensor.as<uint16_t>()[offset];
-  return tensor.dtype == DType::kBfloat16 ? Bfloat16::decode(bits) : Float16::decode(bits);
+  return decode_float(tensor.dtype, load_float_bits(tensor, offset));
 }
 
 MOE_INLINE void store_float(const Tensor& tensor, int64_t offset, float value) {

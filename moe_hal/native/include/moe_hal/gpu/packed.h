@@ -3,6 +3,8 @@
 // Loading is apart from decoding, so that a kernel can have many loads in flight before it waits for the first.
 #pragma once
 
+#include <type_traits>
+
 #include "moe_hal/gpu/numbers.h"
 
 namespace moe::gpu {
@@ -12,8 +14,9 @@ constexpr int kWidestAccess = 16;  // Bytes.
 template <class Number>
 constexpr int kWidestRun = 8 * kWidestAccess / Number::kBits;
 
+// It may alias, since it is laid over arrays of floats as well as of their bits.
 template <class Number, int kCount = kWidestRun<Number>>
-struct Packed {
+struct __attribute__((may_alias)) Packed {
   using Unit = typename Number::Unit;
   static constexpr int kWords = kCount * Number::kBits / 32;
   static constexpr int kAlignment = lesser(4 * kWords, kWidestAccess);
@@ -25,7 +28,11 @@ struct Packed {
 
   // An index must be known at compile time, or the words leave their registers.
   MOE_INLINE float operator[](int index) const {
-    return Number::decode(words[index / kPerWord] >> index % kPerWord * Number::kBits);
+    if constexpr (std::is_same_v<Number, E4m3> || std::is_same_v<Number, E2m1>) {
+      return Number::decode(words[index / kPerWord], index % kPerWord);
+    } else {
+      return Number::decode(words[index / kPerWord] >> index % kPerWord * Number::kBits);
+    }
   }
 
   MOE_INLINE void decode(float* values) const {

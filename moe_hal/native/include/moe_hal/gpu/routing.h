@@ -28,11 +28,12 @@ class Ranking {
  public:
   static constexpr int kKeysPerThread = 8;
   static constexpr int kSharedKeys = kKeysPerThread * kThreads;
+  static constexpr int kMostTeams = kThreads / 2;
 
   struct Shared {
     int32_t keys[kSharedKeys], places[kSharedKeys];
-    int64_t bests[kThreads], floors[kThreads];
-    int32_t found[kThreads];
+    int64_t bests[kThreads], floors[kMostTeams];
+    int32_t found[kMostTeams];
   };
 
   // One thread's view of its team's row. Teams past the last row only keep the barriers company.
@@ -162,11 +163,10 @@ class FusedRoute {
   template <class Block>
   MOE_DEVICE void operator()(const Block& block, Shared& shared) const {
     ranking_.for_rows(block, shared.ranking, [&](const Row& row) {
-      // The logits rest where their keys will be, so that they are fetched once.
-      for (int32_t e = row.lane; e < row.width; e += row.step) row.keys[e] = bit_cast<int32_t>(logit(row, e));
+      fetch(row);
       const Softmax softmax = score_ == Score::kSoftmax ? measure(block, shared, row) : Softmax{};
       for (int32_t e = row.lane; e < row.width; e += row.step) {
-        row.keys[e] = key_of(score(bit_cast<float>(row.keys[e]), softmax) + (bias_ ? bias_[e] : 0.0f));
+        row.keys[e] = key_of(score(bit_cast<float>(row.keys[e]), softmax) + bit_cast<float>(row.places[e]));
       }
       if (groups_) bar_worst_groups(block, row);
       ranking_.select(block, shared.ranking, row, ids_ + row.index * top_k_);
@@ -188,6 +188,28 @@ class FusedRoute {
     return load_float(logits_, offset_of(logits_, row.index, e));
   }
   MOE_DEVICE int32_t slots_of(const Row& row) const { return row.width ? top_k_ : 0; }
+
+  // Leaves the logits among the keys and the bias among the places. A thread's loads all start before it waits for one.
+  MOE_DEVICE void fetch(const Row& row) const {
+    constexpr int kBatch = Ranking::kKeysPerThread;
+    for (int32_t first = row.lane; first < row.width; first += kBatch * row.step) {
+      uint32_t logits[kBatch];
+      float biases[kBatch];
+      MOE_UNROLL
+      for (int i = 0; i < kBatch; i++) {
+        const int32_t e = lesser(first + i * row.step, row.width - 1);
+        logits[i] = load_float_bits(logits_, offset_of(logits_, row.index, e));
+        biases[i] = bias_ ? bias_[e] : 0.0f;
+      }
+      MOE_UNROLL
+      for (int i = 0; i < kBatch; i++) {
+        const int32_t e = first + i * row.step;
+        if (e >= row.width) continue;
+        row.keys[e] = bit_cast<int32_t>(decode_float(logits_.dtype, logits[i]));
+        row.places[e] = bit_cast<int32_t>(biases[i]);
+      }
+    }
+  }
 
   MOE_DEVICE float score(float x, Softmax softmax) const {
     if (score_ == Score::kSoftmax) return Math::exp(x - softmax.highest) / softmax.sum;

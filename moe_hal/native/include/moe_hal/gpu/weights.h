@@ -101,8 +101,7 @@ class WeightReader {
     const int32_t block = column / block_columns_;
     const int64_t at = row.scales + block * weight_.scale.stride[2];
     if (std::is_same_v<Number, E2m1>) return {weight_.scale.as<uint8_t>()[at], 0};
-    const bool wide = weight_.scale.dtype == DType::kFloat32;
-    Factors found = {wide ? weight_.scale.as<uint32_t>()[at] : weight_.scale.as<uint16_t>()[at], kDefaultZero};
+    Factors found = {load_float_bits(weight_.scale, at), kDefaultZero};
     if (std::is_same_v<Number, Int4> && weight_.zeros) {
       found.zero = weight_.zeros.as<uint8_t>()[row.zeros + block * weight_.zeros.stride[2]];
     }
@@ -110,9 +109,8 @@ class WeightReader {
   }
 
   MOE_INLINE float scale_of(Factors factors) const {
-    if (std::is_same_v<Number, E2m1>) return E8m0::decode(factors.scale);
-    if (weight_.scale.dtype == DType::kFloat32) return Float32::decode(factors.scale);
-    return weight_.scale.dtype == DType::kBfloat16 ? Bfloat16::decode(factors.scale) : Float16::decode(factors.scale);
+    return std::is_same_v<Number, E2m1> ? E8m0::decode(factors.scale)
+                                        : decode_float(weight_.scale.dtype, factors.scale);
   }
 
   // A code less its zero point, which is exact in bf16 and in fp16.
