@@ -61,20 +61,19 @@ def recipe() -> Recipe:
 
 def nvcc_recipe(capabilities: list[tuple[int, int]]) -> Recipe:
     targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in capabilities]
-    host_flags = [f"-Xcompiler={flag}" for flag in sources.FLAGS]
     return Recipe(
         name="metax-nvcc",
         directory=sources.DIRECTORY,
         sources=sources.KERNELS,
         compiler=("nvcc",),
-        flags=("-x", "cu", "-std=c++17", "-O3", "-DMOE_DIALECT_CUDA", *host_flags, *targets),
+        flags=("-x", "cu", "-std=c++17", "-O3", "-DMOE_DIALECT_CUDA", "-Xcompiler=-fPIC", *targets),
         link_flags=tuple(targets),
         remedy="put the CUDA toolkit's nvcc on PATH, or unset MOE_HAL_METAX_ON_NVIDIA",
     )
 
 
 def _sdk_recipe(flavour: Flavour, root: Path) -> Recipe:
-    # MetaX's samples name the SDK's root to mxcc. No public source shows the like for htcc.
+    """mxcc refuses many of clang's flags, so these are only ones that published builds are seen to use."""
     where = (f"--maca-path={root}",) if flavour is MACA else ()
     return Recipe(
         name=f"metax-{flavour.language}",
@@ -82,7 +81,7 @@ def _sdk_recipe(flavour: Flavour, root: Path) -> Recipe:
         sources=sources.KERNELS,
         compiler=(str(root / flavour.compiler),),
         flags=(
-            *("-x", flavour.language, "-std=c++17", "-O3", *sources.FLAGS),
+            *("-x", flavour.language, "-std=c++17", "-O3", "-fPIC"),
             f"-DMOE_DIALECT_{flavour.language.upper()}",
             f"-I{root / 'include'}",
             *where,

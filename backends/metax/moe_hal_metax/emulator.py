@@ -24,7 +24,7 @@ def recipe(options: Collection[str] = ()) -> Recipe:
         sources=(*sources.KERNELS, "simt/simt.cpp"),
         compiler=tuple(shlex.split(os.environ.get("CXX") or "c++")),
         flags=(
-            *("-std=c++17", "-fvisibility=hidden", "-DMOE_DIALECT_SIMT", *sources.FLAGS),
+            *("-std=c++17", "-fPIC", "-fvisibility=hidden", "-DMOE_DIALECT_SIMT"),
             *(("-Og", "-g1", *sanitizers) if sanitizers else ("-O2",)),
             *(("-DMOE_SIMT_UCONTEXT",) if "ucontext" in options else ()),
         ),

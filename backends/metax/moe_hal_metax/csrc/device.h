@@ -16,8 +16,9 @@ struct Block {
   MOE_DEVICE void reject() const { MOE_REJECT_INDEX(); }
 };
 
+// The second bound keeps a compiler from spilling registers to make room for one more block.
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads) enter(const Kernel kernel) {
+__global__ void __launch_bounds__(kThreads, 1) enter(const Kernel kernel) {
   MOE_SHARED(typename Kernel::Shared, shared);
   kernel(Block{}, shared);
 }
