@@ -23,7 +23,9 @@ struct Groups {
 
   // A run whose offsets are bad has a count of -1.
   MOE_INLINE RowRange run(int32_t expert) const {
-    const int32_t first = start(expert), end = expert < experts ? offsets[expert] : rows;
+    // Choosing between two loads would make clang choose between their addresses, and so give `rows` one on the stack.
+    const int32_t first = start(expert), last = start(lesser(expert + 1, experts)),
+                  end = expert < experts ? last : rows;
     return {expert, first, 0 <= first && first <= end && end <= rows ? end - first : -1};
   }
 
