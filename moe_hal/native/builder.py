@@ -81,7 +81,7 @@ def build(recipe: Recipe) -> Path:
 
 def _recipe_hash(recipe: Recipe) -> str:
     target = (sys.platform, platform.machine(), *platform.libc_ver())
-    parts = [repr((target, recipe.flags, recipe.link_flags, recipe.sources)).encode()]
+    parts = [repr((target, recipe.compiler[1:], recipe.flags, recipe.link_flags, recipe.sources)).encode()]
     for root in (recipe.directory, INCLUDE_DIRECTORY):
         for path in sorted(root.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
@@ -117,6 +117,8 @@ def _compile(recipe: Recipe, folder: Path, compiler: str) -> Path:
     started = time.monotonic()
     sources = [recipe.directory / name for name in recipe.sources] or sorted(recipe.directory.rglob("*.cpp"))
     includes = (f"-I{recipe.directory}", f"-I{INCLUDE_DIRECTORY}")
+    for abandoned in folder.glob("building-*"):  # We hold the lock, so these were left by killed builds.
+        shutil.rmtree(abandoned, ignore_errors=True)
     # Inside the cache, so that the rename is atomic.
     with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
 

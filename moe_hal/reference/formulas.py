@@ -1,5 +1,7 @@
 """Score functions and activations, with their derivatives. All results are fp32, or float64 for float64 inputs."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -85,10 +87,7 @@ def _gate_function(gate: Tensor, kind: str) -> Tensor:
 
 
 def _gate_function_grad(gate: Tensor, grad: Tensor, kind: str) -> Tensor:
-    result: Tensor
     if kind in ("silu", "gpt_oss"):
         # gate · sigmoid(a · gate) has the slope of silu at a · gate.
-        result = torch.ops.aten.silu_backward(grad, GPT_OSS_ALPHA * gate if kind == "gpt_oss" else gate)
-    else:
-        result = torch.ops.aten.gelu_backward(grad, gate, approximate="tanh" if kind == "gelu_tanh" else "none")
-    return result
+        return cast(Tensor, torch.ops.aten.silu_backward(grad, GPT_OSS_ALPHA * gate if kind == "gpt_oss" else gate))
+    return cast(Tensor, torch.ops.aten.gelu_backward(grad, gate, approximate="tanh" if kind == "gelu_tanh" else "none"))

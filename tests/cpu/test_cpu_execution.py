@@ -1,0 +1,123 @@
+"""What is particular to running on a CPU: thread counts, token chunks, bounded scratch and failed allocations."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import moe_hal
+from moe_hal.backend.memory import allocating_with
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+def output_and_gradients(layer, x):
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    return [y, *torch.autograd.grad(y, [x, layer.experts.w13, layer.experts.w2], torch.ones_like(y))]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_any_number_of_threads_gives_the_same_bits(dtype):
+    """With 64, threads outnumber the column tiles, so the second pass divides the tokens too."""
+    layer = moe_hal.MoE(200, 72, 6, 2, num_shared_experts=1, device="cpu", dtype=dtype)
+    x = torch.randn(700, 200, dtype=dtype)
+    torch.set_num_threads(1)
+    expected = output_and_gradients(layer, x)
+    for threads in (2, 3, 64):
+        torch.set_num_threads(threads)
+        assert all(map(torch.equal, output_and_gradients(layer, x), expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_every_tile_height_gives_the_same_bits(dtype):
+    """Widths are whole vectors, so that few rows are streamed and more go through panels."""
+    rows, weight = torch.randn(14, 640, dtype=dtype), torch.randn(1, 80, 640, dtype=dtype)
+    for form in (weight, weight.mT.contiguous().mT, *(moe_hal.quantize(weight, f) for f in ("fp8", "int4", "mxfp4"))):
+        expected = moe_hal.grouped_gemm(rows, form, torch.tensor([14]), out_dtype=torch.float32)
+        for count in range(1, 14):
+            found = moe_hal.grouped_gemm(rows[:count], form, torch.tensor([count]), out_dtype=torch.float32)
+            assert torch.equal(found, expected[:count])
+
+
+def test_flushing_subnormals_reaches_every_thread():
+    rows, weight = torch.full((512, 64), 1e-30), torch.full((1, 512, 64), 1e-12)
+    torch.set_num_threads(2)
+    assert moe_hal.grouped_gemm(rows, weight, torch.tensor([512])).count_nonzero() == 512 * 512
+    assert torch.set_flush_denormal(True)
+    try:
+        flushed = moe_hal.grouped_gemm(rows, weight, torch.tensor([512]))
+    finally:
+        torch.set_flush_denormal(False)
+    assert flushed.count_nonzero() == 0
+
+
+def test_python_threads_may_call_at_once():
+    layer = moe_hal.MoE(128, 64, 8, 2, device="cpu")
+    inputs = [torch.randn(tokens, 128) for tokens in (1, 300, 17, 90) * 10]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: output_and_gradients(layer, x), inputs))
+    for x, found in zip(inputs, results, strict=True):
+        assert all(map(torch.equal, found, output_and_gradients(layer, x)))
+
+
+def test_tokens_in_several_chunks_match_tokens_in_one():
+    """A wide expert fills a chunk with 2,048 tokens. The pre-activation must still come out in one sorted order."""
+    x, ids = torch.randn(2100, 8), torch.randint(-1, 3, (2100, 2))
+    w13, w2, weights = torch.randn(3, 4096, 8), torch.randn(3, 8, 4096) / 64, torch.rand(2100, 2)
+
+    def run(tokens):
+        part = x[tokens].clone().requires_grad_()
+        y = moe_hal.fused_experts(part, w13, w2, weights[tokens], ids[tokens], activation="relu2")
+        return y, *torch.autograd.grad(y.sum(), part)
+
+    for whole, *parts in zip(run(slice(None)), run(slice(0, 700)), run(slice(700, None)), strict=True):
+        assert torch.equal(whole, torch.cat(parts))
+
+
+class Asked(Exception):
+    pass
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("threads", [2, 32])
+def test_scratch_is_bounded_for_a_long_input(dtype, threads):
+    """The Qwen3-30B-A3B layer at 32,768 tokens. The kernel says what it needs before it reads anything."""
+
+    def allocate(shape, dtype, device):
+        if dtype == torch.uint8:
+            raise Asked(math.prod(shape))
+        return torch.empty(shape, dtype=dtype)
+
+    shapes = (32768, 2048), (128, 1536, 2048), (128, 2048, 768), (32768, 8)
+    arguments = [torch.zeros(1, dtype=dtype).expand(shape) for shape in shapes]
+    torch.set_num_threads(threads)
+    with allocating_with(allocate), pytest.raises(Asked) as asked:
+        moe_hal.fused_experts(*arguments, torch.zeros(32768, 8, dtype=torch.int32))
+    assert asked.value.args[0] <= 256 * 2**20
+
+
+def test_a_failed_allocation_is_an_error_and_the_next_call_works():
+    layer, x = moe_hal.MoE(64, 32, 4, 2, device="cpu"), torch.randn(9, 64)
+    expected = output_and_gradients(layer, x)
+    allocations = []
+
+    def allocate(shape, dtype, device):
+        allocations.append(shape)
+        return torch.empty((2**60,) if len(allocations) == failing else shape, dtype=dtype)
+
+    failing = 0
+    with allocating_with(allocate):
+        output_and_gradients(layer, x)
+        for failing in range(1, len(allocations) + 1):  # noqa: B007 (read by allocate)
+            allocations.clear()
+            with pytest.raises(RuntimeError, match=r"can't allocate memory|overflow"):
+                output_and_gradients(layer, x)
+    assert all(map(torch.equal, output_and_gradients(layer, x), expected))
