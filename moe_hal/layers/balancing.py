@@ -5,6 +5,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_hal.layers.moe import MoE
+from moe_hal.layers.ranks import sum_over_ranks
 
 
 def rebalance(model: nn.Module, *, group: "distributed.ProcessGroup | None" = None) -> dict[str, Tensor]:
@@ -15,7 +16,8 @@ def rebalance(model: nn.Module, *, group: "distributed.ProcessGroup | None" = No
 
     Args:
         group: The ranks that hold these same layers and see different tokens. Their loads are summed, so all must
-            call. `DistributedDataParallel` supplies its own; any other model in a job of several ranks needs one.
+            call. `shard_experts` and `DistributedDataParallel` supply their own; any other model in a job of several
+            ranks needs one.
 
     Returns:
         Each layer's load since the last call, as int64 [E], by the layer's name in `model`.
@@ -23,30 +25,31 @@ def rebalance(model: nn.Module, *, group: "distributed.ProcessGroup | None" = No
     routers = {name: module.router for name, module in model.named_modules() if isinstance(module, MoE)}
     if not routers:
         raise ValueError(f"{type(model).__name__} holds no moe_hal.MoE layer, so there is nothing to balance")
-    loads = _sum_over_ranks([router.load for router in routers.values()], group or _group_of(model))
+    groups = _groups_of(model) if group is None else (group.group_name,)
+    loads = _summed([router.load for router in routers.values()], groups)
     for router, load in zip(routers.values(), loads, strict=True):
         router.update_bias(load.to(router.load.device))
         router.load.zero_()
     return dict(zip(routers, loads, strict=True))
 
 
-def _group_of(model: nn.Module) -> "distributed.ProcessGroup | None":
+def _groups_of(model: nn.Module) -> tuple[str, ...]:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
-            group: distributed.ProcessGroup = module.process_group
-            return group
+            return (module.process_group.group_name,)
+    groups, *others = {module.token_groups for module in model.modules() if isinstance(module, MoE)}
+    if groups is not None and not others:
+        return groups
     if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         # With no sum, replicas' biases would drift apart. With a sum over all ranks, pipeline stages would be mixed.
         raise ValueError(
             "rebalance cannot tell which ranks hold copies of these layers; pass them as group=, which is "
             "torch.distributed.group.WORLD if all do"
         )
-    return None
+    return ()
 
 
-def _sum_over_ranks(loads: list[Tensor], group: "distributed.ProcessGroup | None") -> list[Tensor]:
+def _summed(loads: list[Tensor], groups: tuple[str, ...]) -> list[Tensor]:
     """Copies of `loads`, summed with one collective for all layers."""
-    joined = torch.cat([load.to(loads[0].device) for load in loads])
-    if group is not None:
-        distributed.all_reduce(joined, group=group)
+    joined = sum_over_ranks(torch.cat([load.to(loads[0].device) for load in loads]), groups)
     return list(joined.split([len(load) for load in loads]))

@@ -25,6 +25,9 @@ class MoE(nn.Module):
         num_shared_experts: How many shared experts there are. They run as one wide expert.
         shared_intermediate_size: The width of each; `intermediate_size` if left out.
         device: The backend. The parameters are created on its torch device.
+
+    Attributes:
+        token_groups: The names of the process groups whose ranks divide the batch, once `shard_experts` has said.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class MoE(nn.Module):
             if not num_shared_experts:
                 raise ValueError("shared_intermediate_size is set, but there are none; pass num_shared_experts=1 too")
         self.hidden_size = hidden_size
+        self.token_groups: tuple[str, ...] | None = None
         self.router = Router(
             hidden_size,
             num_experts,
@@ -121,4 +125,4 @@ class MoE(nn.Module):
             # Expert 0 for every real token, and -1 for padding.
             y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
         y = y.view(x.shape)
-        return with_losses(y, self.router, logits, chosen, mask) if return_losses else y
+        return with_losses(y, self.router, logits, chosen, mask, self.token_groups or ()) if return_losses else y

@@ -1,0 +1,85 @@
+"""Torch's functional collectives, with the gradients that make the ranks together act as one process.
+
+Torch's own all-reduce sums in backward too, which multiplies by the number of ranks when each holds the whole loss.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_hal.layers.ranks import sum_over_ranks
+
+
+class Ranks(NamedTuple):
+    """The ranks that share one copy of the experts. The group goes by name, which modules can copy and graphs hold."""
+
+    group: str
+    size: int
+    rank: int
+
+    @staticmethod
+    def of(mesh: DeviceMesh) -> "Ranks":
+        group = mesh.get_group(mesh.ndim - 1)
+        return Ranks(group.group_name, group.size(), group.rank())
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    """Sends the next `sent[r]` rows to each rank r, and gives the `received[r]` rows from each."""
+    result: Tensor = _AllToAll.apply(rows, sent, received, group)
+    return result
+
+
+def sum_parts(part: Tensor, group: str) -> Tensor:
+    """The sum of the ranks' parts. All go on alike with it, so each already has its whole gradient."""
+    result: Tensor = _SumParts.apply(part, group) if _is_tracked(part) else sum_over_ranks(part, (group,))
+    return result
+
+
+def used_in_parts(whole: Tensor, group: str) -> Tensor:
+    """Marks a tensor that is the same on all ranks as an input to their parts, so that its gradients are summed."""
+    result: Tensor = _UsedInParts.apply(whole, group) if _is_tracked(whole) else whole
+    return result
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _exchange(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    collectives = torch.ops._c10d_functional
+    result: Tensor = collectives.wait_tensor(collectives.all_to_all_single(rows.contiguous(), received, sent, group))
+    return result
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+        ctx.sent, ctx.received, ctx.group = sent, received, group
+        return _exchange(rows, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _exchange(grad, ctx.received, ctx.sent, ctx.group), None, None, None
+
+
+class _SumParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: str) -> Tensor:
+        return sum_over_ranks(part, (group,))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _UsedInParts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return sum_over_ranks(grad, (ctx.group,)), None

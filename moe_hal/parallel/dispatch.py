@@ -1,0 +1,146 @@
+"""Sends tokens to the ranks that hold their experts, and brings the results back.
+
+A token goes to a rank once, however many of its experts are there, and comes back as one partial sum. Only on arrival
+is it copied for each route. So the traffic is at most min(K, ranks) rows a token, and a rank's memory follows the
+routes that it really serves.
+
+Every rank runs the same collectives in the same order, with or without tokens, so nothing here branches on a size.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_hal.operators.checks import INT32_MAX
+from moe_hal.parallel.collectives import Ranks, all_to_all
+from moe_hal.torch_ops.counting import count_routes
+from moe_hal.torch_ops.layout import combine, gather_rows, sort_routes
+from moe_hal.torch_ops.library import autocasting
+
+
+class Traffic(NamedTuple):
+    """The rows that this rank sends to each rank and receives from each, and the routes that its experts serve."""
+
+    sent: list[int]
+    received: list[int]
+    routes: int
+
+
+class Dispatch(NamedTuple):
+    """One rank's view of a layer.
+
+    Attributes:
+        experts_per_rank: Expert e lies on rank e // experts_per_rank.
+        fixed: The traffic of every call, if it is known beforehand.
+        device: The backend, as the ops take it.
+    """
+
+    ranks: Ranks
+    experts_per_rank: int
+    fixed: Traffic | None
+    device: str
+
+
+def balanced_traffic(tokens: int, top_k: int, num_experts: int, experts_per_rank: int, ranks: Ranks) -> Traffic:
+    """The traffic when every rank has `tokens` tokens, and sends route r to expert r mod E."""
+    ids = torch.arange(tokens * top_k, device="cpu").view(tokens, top_k) % num_experts
+    counts = count_routes(ids // experts_per_rank, ranks.size)
+    sent = (counts > 0).sum(0).tolist()
+    return Traffic(sent, [sent[ranks.rank]] * ranks.size, int(counts[:, ranks.rank].sum()) * ranks.size)
+
+
+def dispatch_and_combine(
+    dispatch: Dispatch,
+    local_experts: Callable[[Tensor, Tensor, Tensor], Tensor],
+    expert_map: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+) -> Tensor:
+    """What `fused_experts` gives with all the experts, when `local_experts(x, weights, ids)` runs only this rank's."""
+    ranks, experts_per_rank, fixed, device = dispatch
+    if autocasting(x.device.type) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(x.device.type))  # Before it travels.
+    top_k = ids.shape[1]
+    counts = count_routes(ids // experts_per_rank, ranks.size)
+    sent, received, routes = _measure_traffic(counts, _signature(x, weights), ranks) if fixed is None else fixed
+
+    destinations = torch.where(counts > 0, torch.arange(ranks.size, device=x.device), -1)
+    order, slots = _select(destinations, None, ranks.size, sum(sent), device)
+    # Ids travel as floats beside their weights, which saves a collective. fp32 is exact up to 2^24.
+    routing = torch.stack((weights, ids.to(weights.dtype)), dim=2).flatten(1)
+    guests = all_to_all(_Spread.apply(x, order, slots, device), sent, received, ranks.group)
+    routing = all_to_all(_Spread.apply(routing, order, slots, device), sent, received, ranks.group)
+
+    routing = routing.view(sum(received) * top_k, 2)
+    guest_ids = routing.detach()[:, 1].int().view(sum(received), top_k)
+    route_order, route_slots = _select(guest_ids, expert_map, experts_per_rank, routes, device)
+    rows = _Spread.apply(guests, route_order, route_slots, device)
+    routing = _Spread.apply(routing, route_order, route_slots.view(sum(received) * top_k, 1), device)
+    rows = local_experts(rows, routing[:, :1], routing.detach()[:, 1:].int())
+    guests = _Collect.apply(rows, route_order, route_slots, device)
+
+    result: Tensor = _Collect.apply(all_to_all(guests, received, sent, ranks.group), order, slots, device)
+    return result
+
+
+def _signature(x: Tensor, weights: Tensor) -> int:
+    """What decides the collectives that follow. Were it to differ between ranks, they would hang or swap garbage."""
+    dtype = (torch.float32, torch.bfloat16, torch.float16, torch.float64).index(x.dtype)
+    return 8 * dtype + (4 + 2 * x.requires_grad + weights.requires_grad if torch.is_grad_enabled() else 0)
+
+
+def _measure_traffic(counts: Tensor, signature: int, ranks: Ranks) -> Traffic:
+    """`counts` [T, ranks] are each token's routes to each rank. This is the layer's one wait for the device."""
+    ones = [1] * ranks.size
+    outgoing = torch.stack(((counts > 0).sum(0), counts.sum(0), counts.new_full((ranks.size,), signature)), dim=1)
+    incoming = all_to_all(outgoing, ones, ones, ranks.group)
+    totals = torch.stack((incoming[:, 1].sum(), (incoming[:, 2] != signature).sum()))
+    *sizes, routes, disagreements = torch.cat((outgoing[:, 0], incoming[:, 0], totals)).tolist()
+    torch._check(
+        disagreements == 0,
+        lambda: "the ranks' inputs differ in dtype, requires_grad or grad mode; make them alike, empty ones too",
+    )
+    # The compiler cannot see these values, and needs to be told what the operators would otherwise ask.
+    for size in (*sizes, routes):
+        torch._check(size >= 0)
+    torch._check(routes < INT32_MAX)
+    return Traffic(sizes[: ranks.size], sizes[ranks.size :], routes)
+
+
+def _select(ids: Tensor, expert_map: Tensor | None, num_ids: int, kept: int, device: str) -> tuple[Tensor, Tensor]:
+    """The `kept` entries of `ids` that are not -1, by rising id; and each entry's place among them."""
+    torch._check(ids.numel() < INT32_MAX, lambda: "int32 must index a rank's routes; split the batch")
+    order, _, slots = sort_routes(ids, expert_map, num_ids, device)
+    torch._check(kept <= order.shape[0])
+    return order.narrow(0, 0, kept), slots
+
+
+class _Spread(torch.autograd.Function):
+    """Copies a row into each of its slots. They all differ, so this and `_Collect` are each other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, slots: Tensor, device: str) -> Any:
+        ctx.save_for_backward(slots)
+        ctx.device = device
+        return gather_rows(x, order, slots.shape[1], device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return combine(grad, ctx.saved_tensors[0], None, ctx.device), None, None, None
+
+
+class _Collect(torch.autograd.Function):
+    """Sums the rows in each token's slots."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, slots: Tensor, device: str) -> Any:
+        ctx.save_for_backward(order)
+        ctx.choices, ctx.device = slots.shape[1], device
+        return combine(rows, slots, None, device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return gather_rows(grad, ctx.saved_tensors[0], ctx.choices, ctx.device), None, None, None

@@ -1,0 +1,30 @@
+"""Joining the other processes that `torchrun` has started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import distributed
+
+from moe_hal.backend.selection import Device, get_backend
+
+
+@contextmanager
+def join_ranks(device: Device = None) -> Iterator[torch.device]:
+    """Starts torch's default process group for a backend, and gives this rank's torch device.
+
+    Args:
+        device: The backend. With no index, each rank takes the accelerator numbered as its local rank.
+    """
+    if "LOCAL_RANK" not in os.environ:
+        raise ValueError("this process is not one of several ranks; start it with torchrun --nproc-per-node N")
+    place = get_backend(device).device
+    if place.type != "cpu":
+        index = int(os.environ["LOCAL_RANK"]) if place.index is None else place.index
+        place = torch.device(place.type, index)
+        torch.accelerator.set_device_index(index)
+    distributed.init_process_group(distributed.get_default_backend_for_device(place))
+    yield place
+    # Not after an error: closing can wait for collectives that will now never finish.
+    distributed.destroy_process_group()

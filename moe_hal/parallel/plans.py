@@ -1,0 +1,42 @@
+"""The ways in which ranks can share a layer's work."""
+
+from dataclasses import dataclass
+
+from moe_hal.operators.checks import check_count
+
+SPLITS = ("experts", "width")
+
+
+@dataclass(frozen=True)
+class AllToAll:
+    """For training. Each rank has its own tokens, which travel to the ranks that hold their experts.
+
+    Attributes:
+        static_tokens: For benchmarks: the number of tokens that every rank passes in every call. The host then reads
+            no sizes. It needs `MoE(balanced=True)`, and allows no mask and no replay.
+    """
+
+    static_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.static_tokens is not None:
+            check_count("static_tokens", self.static_tokens)
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """For serving. Every rank has all the tokens and computes its part of their results. Shapes are static.
+
+    Attributes:
+        split: `"experts"` gives a rank whole experts. `"width"` gives it a slice of every expert, so that all ranks
+            do the same work whatever the routing.
+    """
+
+    split: str = "experts"
+
+    def __post_init__(self) -> None:
+        if self.split not in SPLITS:
+            raise ValueError(f"split must be one of {SPLITS}, but is {self.split!r}")
+
+
+Plan = AllToAll | AllReduce

@@ -1,0 +1,80 @@
+"""Turns the `MoE` layers of a model into their parallel form."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_hal.layers.moe import MoE
+from moe_hal.layers.router import Router
+from moe_hal.parallel.agreement import Facts, check_agreement, check_mesh, checksum, describe_tensors
+from moe_hal.parallel.experts import ShardedExperts
+from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_ROUTER_OPTIONS = ("top_k", "score", "renormalize", "scale", "groups", "balanced", "bias_update_rate")
+
+
+def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
+    """Leaves each rank only its share of the routed experts of every `MoE` in `model`, in place. It returns the model.
+
+    Every rank of the mesh must call it, and before making an optimiser. A model on the meta device stays there, so that
+    `to_empty` then allocates only the share.
+
+    Args:
+        mesh: Its last dimension divides the experts. Any before it hold copies of them, and have their own tokens.
+        plan: `AllToAll` or `AllReduce`.
+
+    Raises:
+        ValueError: The ranks disagree on the layers or the plan, or the plan does not fit a layer.
+    """
+    check_mesh(mesh)
+    if not isinstance(plan, (AllToAll, AllReduce)):
+        raise TypeError(f"plan must be AllToAll() or AllReduce(), but is {plan!r}")
+    layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
+    if any(isinstance(layer.experts, ShardedExperts) for layer in layers.values()):
+        raise ValueError("these experts are sharded already; to change the plan, load their checkpoint in a new model")
+    facts = {"the plan": repr(plan), "the number of MoE layers": str(len(layers))}
+    for name, layer in layers.items():
+        facts |= _describe(name, layer)
+    check_agreement(facts, mesh)
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} holds no moe_hal.MoE layer; for a model from transformers, use "
+            "moe_hal.integrations.transformers.load_sharded"
+        )
+    static_tokens = plan.static_tokens if isinstance(plan, AllToAll) else None
+    if static_tokens and not all(layer.router.balanced for layer in layers.values()):
+        raise ValueError("static_tokens needs routing that is known beforehand; build the layers with balanced=True")
+
+    groups = tuple(str(group.group_name) for group in mesh.get_all_groups())
+    for layer in layers.values():
+        layer.register_module("experts", ShardedExperts(layer.experts, mesh, plan, layer.router.top_k))
+        layer.token_groups = groups if isinstance(plan, AllToAll) else groups[:-1]
+        if static_tokens:
+            layer.router.register_forward_pre_hook(_StaticTerms(static_tokens))
+    return model
+
+
+def _describe(name: str, layer: MoE) -> Facts:
+    return {
+        **describe_tensors(layer, name),
+        **{f"{name}'s {option}": repr(getattr(layer.router, option)) for option in _ROUTER_OPTIONS},
+        f"{name}'s activation": repr(layer.experts.activation),
+        f"the values of {name}'s router": checksum(layer.router.weight),
+    }
+
+
+@dataclass(frozen=True)
+class _StaticTerms:
+    """Refuses a call of the router whose routes would not be those for which the traffic was worked out."""
+
+    tokens: int
+
+    def __call__(self, router: Router, arguments: tuple[Tensor, ...]) -> None:
+        x, *mask_and_ids = arguments
+        if x.shape[0] != self.tokens:
+            raise ValueError(f"static_tokens is {self.tokens}, but this call has {x.shape[0]} tokens")
+        if any(given is not None for given in (*mask_and_ids, router.replay)) or not router.balanced:
+            raise ValueError("static_tokens allows only balanced routing, with no mask and no replayed routes")
