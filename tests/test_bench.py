@@ -21,6 +21,7 @@ from moe_hal.bench.memory import bench_memory, peak_bytes, saved_for_backward
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import Spread, interleave, spread
 from moe_hal.cli import app
+from moe_hal.cli.bench_tables import show_layer
 from moe_hal.reference.plugin import KERNELS
 from moe_hal.weights.operand import FORMATS
 
@@ -93,6 +94,18 @@ def test_figures_follow_from_the_times(monkeypatch, backward, experts_moved, pas
     elements = 3 * 64 * 32
     assert ours.bytes_per_second == experts_moved * elements * 2 / 2.0
     assert theirs.flops_per_second == passes * 2 * 2 * elements / 6.0
+
+
+def test_an_accelerators_baselines_follow_from_the_times_and_get_a_table(monkeypatch, capsys):
+    row = bench_layer(settings(tokens=[1]))[0]
+    assert row.baselines is None
+    results = []
+    monkeypatch.setattr(limits, "time_call", lambda call, _: results.append(call()) or 2.0)
+    plain = limits.baselines(LAYER, 5, torch.float32, CPU)
+    assert plain == limits.Baselines(2 * results[0].nbytes / 2.0, 2 * results[-1].numel() * LAYER.hidden / 2.0)
+    shares = {"bytes_per_second": 0.71 * plain.copy_bandwidth, "flops_per_second": 0.56 * plain.dense_flops_per_second}
+    show_layer([dataclasses.replace(row, baselines=plain, **shares)])
+    assert capsys.readouterr().out.split()[-3::2] == ["71%", "56%"]
 
 
 def test_every_timed_call_gets_fresh_routing(monkeypatch):

@@ -12,7 +12,7 @@ from moe_hal.backend.selection import get_backend
 from moe_hal.bench.checking import check_contenders
 from moe_hal.bench.contenders import OURS, Contender, ours, peers
 from moe_hal.bench.inputs import check_format, random_experts, random_normal, route_randomly
-from moe_hal.bench.limits import read_bandwidth
+from moe_hal.bench.limits import Baselines, baselines, read_bandwidth
 from moe_hal.bench.memory import saved_for_backward
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import Progress, Spread, interleave, spread, time_call
@@ -48,6 +48,7 @@ class LayerResult:
         bytes_per_second: Counts only the weights that a call must read and the weight gradients that it must write.
         read_bandwidth: The machine's, in bytes per second, measured just after these calls.
         saved_bytes: What the forward call keeps for backward, the weights excluded.
+        baselines: On an accelerator, a plain copy and a dense matmul, also measured just after these calls.
     """
 
     tokens: int
@@ -59,6 +60,7 @@ class LayerResult:
     flops_per_second: float
     read_bandwidth: float
     saved_bytes: int | None
+    baselines: Baselines | None
 
 
 def bench_layer(settings: LayerSettings, progress: Progress = lambda _: None) -> list[LayerResult]:
@@ -107,6 +109,7 @@ def _bench_tokens(
 
     progress(f"T={tokens}: measuring memory bandwidth")
     bandwidth = read_bandwidth(device)
+    plain = None if device.type == "cpu" else baselines(layer, tokens, settings.dtype, device)
     for contender in contenders:
         typical = median(seconds[contender])
         rivals = [other for other in contenders if _is_compared_with(contender, other)]
@@ -121,6 +124,7 @@ def _bench_tokens(
             flops_per_second=passes * layer.flops(tokens) / typical,
             read_bandwidth=bandwidth,
             saved_bytes=saved_for_backward(contender, route_randomly(x, layer)) if settings.backward else None,
+            baselines=plain,
         )
 
 

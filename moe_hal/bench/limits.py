@@ -1,13 +1,31 @@
 """What the machine can do at best."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 
+from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import time_call
 
 # Far more than any cache holds.
 BUFFER_BYTES = 2**30
 _COLUMNS = 1024
 _REPEATS = 3
+_BASELINE_REPEATS = 10
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """What an accelerator does on work with no routing in it.
+
+    Attributes:
+        copy_bandwidth: The bytes read and written per second by a copy within the device's memory.
+        dense_flops_per_second: Of one matmul by the vendor's library, with the work of the layer's forward call.
+    """
+
+    copy_bandwidth: float
+    dense_flops_per_second: float
 
 
 def read_bandwidth(device: torch.device) -> float:
@@ -16,3 +34,15 @@ def read_bandwidth(device: torch.device) -> float:
     row = buffer[0].clone()
     readers = (buffer.sum, buffer.max, lambda: buffer @ row)
     return buffer.nbytes / min(time_call(read, device) for read in readers * _REPEATS)
+
+
+def baselines(layer: Layer, tokens: int, dtype: torch.dtype, device: torch.device) -> Baselines:
+    def best_seconds(call: Callable[[], object]) -> float:
+        return min(time_call(call, device) for _ in range(_BASELINE_REPEATS))
+
+    source, copy = torch.ones(2, BUFFER_BYTES, dtype=torch.uint8, device=device)
+    bandwidth = 2 * source.nbytes / best_seconds(lambda: copy.copy_(source))
+    # Random values, since tensor cores run faster on constants.
+    rows = torch.randn(tokens * layer.top_k, layer.hidden, dtype=dtype, device=device)
+    weight = torch.randn(3 * layer.width, layer.hidden, dtype=dtype, device=device)
+    return Baselines(bandwidth, layer.flops(tokens) / best_seconds(lambda: rows @ weight.T))

@@ -45,6 +45,23 @@ def show_layer(results: list[LayerResult]) -> None:
     low, high = (_figure(pick(row.read_bandwidth for row in results) / 1e9) for pick in (min, max))
     out.print(f"The limit is the memory read bandwidth in this run: {low if low == high else f'{low} to {high}'} GB/s.")
     out.print("Times are medians, and ± is half the interquartile range.")
+    _show_baselines(results)
+
+
+def _show_baselines(results: list[LayerResult]) -> None:
+    table = _table("T", "weights", "copy GB/s", "of copy", "dense matmul GFLOP/s", "of dense")
+    for row in results:
+        if row.baselines is not None and row.contender == OURS:
+            table.add_row(
+                str(row.tokens),
+                row.format,
+                _figure(row.baselines.copy_bandwidth / 1e9),
+                f"{row.bytes_per_second / row.baselines.copy_bandwidth:.0%}",
+                _figure(row.baselines.dense_flops_per_second / 1e9),
+                f"{row.flops_per_second / row.baselines.dense_flops_per_second:.0%}",
+            )
+    if table.row_count:
+        out.print("\nmoe_hal beside a device copy, and one dense matmul with the work of a forward call:", table)
 
 
 def show_model(result: ModelResult) -> None:
