@@ -27,3 +27,5 @@ format: setup
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+include backends/*/*.mk

@@ -18,6 +18,8 @@ from moe_hal.bench.checking import check_contenders
 from moe_hal.bench.inputs import random_experts, random_normal, route_randomly
 from moe_hal.bench.layer import LayerSettings, bench_layer
 from moe_hal.bench.memory import bench_memory, peak_bytes, saved_for_backward
+from moe_hal.bench.operators import bench_operators
+from moe_hal.bench.peers import transformers
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import Spread, interleave, spread
 from moe_hal.cli import app
@@ -40,7 +42,8 @@ def small_and_repeatable(monkeypatch):
 
 
 def settings(layer=LAYER, tokens=(1, 9), **options):
-    return LayerSettings(layer, tokens, rounds=2, seconds=0, **options)
+    peers = [] if "formats" in options else ["transformers"]
+    return LayerSettings(layer, tokens, rounds=2, seconds=0, **{"peers": peers, **options})
 
 
 def bench(*arguments):
@@ -140,7 +143,7 @@ def test_a_wrong_kernel_is_never_timed(monkeypatch, kernel, row, options, messag
 def test_a_gradient_that_cancels_by_chance_is_no_false_alarm(top_k):
     layer = dataclasses.replace(LAYER, top_k=top_k)
     experts = random_experts(layer, "dense", 32, torch.bfloat16, CPU)
-    both = [contenders.ours(layer, "dense", experts, None), *contenders.peers(layer, experts)]
+    both = [contenders.ours(layer, "dense", experts, None), *transformers.contenders(layer, "dense", experts, None)]
     for x, upstream in random_normal((100, 2, 1, 64), torch.bfloat16, CPU):
         check_contenders(both, layer, route_randomly(x, layer), upstream)
 
@@ -181,6 +184,41 @@ def test_the_command_prints_a_table_and_writes_json(tmp_path):
     assert "T=4: round 1" in result.stderr
 
 
+def test_onnxruntime_meets_our_dense_and_int4_weights():
+    rows = bench_layer(settings(tokens=[9], dtype=torch.float32, formats=["int4", "fp8"], peers=["onnxruntime"]))
+    assert {row.label: list(row.speedups) for row in rows if row.contender == "moe_hal"} == {
+        "moe_hal": ["onnxruntime"],
+        "moe_hal int4": ["moe_hal", "onnxruntime int4", "onnxruntime-a8 int4"],
+        "moe_hal fp8": ["moe_hal"],
+    }
+
+
+def test_skewed_routing_loads_a_few_experts():
+    layer, x = Layer(8, 8, 128, 8), torch.ones(2048, 8)
+    even, skewed = (route_randomly(x, layer, skewed).ids.flatten().bincount().max() / 128 for skewed in (False, True))
+    assert even < 1.5 and skewed > 10
+
+
+def test_operators_are_checked_and_timed():
+    rows = bench_operators(settings(tokens=[50]))
+    assert [(row.operator, row.copy is not None) for row in rows] == [
+        ("route", False),
+        ("align", False),
+        ("permute", True),
+        ("grouped_gemm", False),
+        ("combine", True),
+    ]
+    with spoiling("combine_rows", 3), pytest.raises(ValueError, match="combine and plain PyTorch differ"):
+        bench_operators(settings(tokens=[50], device="abacus"))
+    assert "PyTorch" in bench(*TINY, "--operators", "--skewed", "--tokens", "1").stdout
+
+
+def test_the_command_draws_a_chart_and_gives_the_peak(tmp_path):
+    result = bench(*TINY, "--tokens", "1,4", "--formats", "int4", "--chart", tmp_path / "chart.svg")
+    assert "moe_hal int4" in (tmp_path / "chart.svg").read_text()
+    assert "The peak is" in result.stdout
+
+
 def test_without_transformers_a_layer_is_timed_alone(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     result = bench(*TINY, "--tokens", "1")
@@ -216,6 +254,9 @@ def test_the_model_command_says_whether_tokens_agree(tmp_path):
         (("--group-size", "7"), "--group-size must be"),
         (("--model", "any", "--backward"), "cannot be combined"),
         (("--memory", "--backward"), "no gradient"),
+        ((*TINY, "--peers", "ggml"), "'ggml' is not an installed peer"),
+        (("--operators", "--backward"), "cannot be combined"),
+        (("--chart", "chart.txt"), "takes a .png"),
         (("--json", "absent/out.json"), "cannot write in absent"),
     ],
 )

@@ -95,6 +95,8 @@ class Kernels:
         dtypes: The float types that the backend serves.
         batch_invariant: Whether a token's result has the same bits whatever else is in the batch.
         detail: A few words for reports, such as the instruction set or the card.
+        spin: For benchmarks. It runs some milliseconds of the GEMM's arithmetic for that float type, on registers
+            alone, and returns the count of multiplications and additions.
     """
 
     select_topk: Callable[[Tensor, Tensor], object] | None = None
@@ -116,6 +118,7 @@ class Kernels:
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
     batch_invariant: bool = False
     detail: str = ""
+    spin: Callable[[torch.dtype], int] | None = None
 
     @property
     def own(self) -> tuple[str, ...]:

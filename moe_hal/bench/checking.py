@@ -20,7 +20,7 @@ def check_contenders(contenders: list[Contender], layer: Layer, batch: Batch, up
     """
     for format in dict.fromkeys(contender.format for contender in contenders):
         first, *others = (contender for contender in contenders if contender.format == format)
-        results = first.run(batch, upstream)
+        results = first.run(first.prepare(batch), upstream)
         sample = torch.linspace(0, len(batch.x) - 1, _SAMPLED_TOKENS, device=batch.x.device).long().unique()
         # A sample cannot give the gradients of the experts' weights.
         frozen = Experts._make(part.detach() if isinstance(part, Tensor) else part for part in first.experts)
@@ -31,7 +31,7 @@ def check_contenders(contenders: list[Contender], layer: Layer, batch: Batch, up
         if not results["output"].isfinite().all():
             raise ValueError(f"{first} gives an output that is not finite, so nothing was timed")
         for other in others:
-            _compare(other, other.run(batch, upstream), str(first), results)
+            _compare(other, other.run(other.prepare(batch), upstream), str(first), results)
 
 
 def _compare(contender: Contender, found: dict[str, Tensor], other: str, expected: dict[str, Tensor]) -> None:
@@ -39,7 +39,8 @@ def _compare(contender: Contender, found: dict[str, Tensor], other: str, expecte
         # A routing weight's gradient is an output row's dot product with a random one. It can be near 0 by chance,
         # while its rounding error still goes by the size of that row.
         least = expected["output"].float().norm(dim=1).mean().item() if name == "weights" else 0
-        error, tolerance = _worst_row_error(found[name], values, least), _TOLERANCES[values.dtype]
+        error = _worst_row_error(found[name], values, least)
+        tolerance = contender.tolerance or _TOLERANCES[expected["output"].dtype]
         if not error <= tolerance:
             what = "output" if name == "output" else f"gradient of {name}"
             raise ValueError(

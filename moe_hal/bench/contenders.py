@@ -1,11 +1,10 @@
-"""The implementations that are timed. A new peer is one more function here, named in `peers`."""
+"""What is timed: one way to compute a layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moe_hal.bench.inputs import Batch, Experts
 from moe_hal.bench.presets import Layer
@@ -15,20 +14,32 @@ OURS = "moe_hal"
 TRANSFORMERS = "grouped_mm"
 
 
+def label(name: str, format: str) -> str:
+    return name if format == "dense" else f"{name} {format}"
+
+
 @dataclass(frozen=True, eq=False)
 class Contender:
-    """One way to compute a layer. `experts` are the weights that `forward` reads, and that get gradients."""
+    """One way to compute a layer.
+
+    Attributes:
+        experts: The weights that `forward` computes with, and that get gradients.
+        prepare: Brings a batch to the form that `forward` takes. It is not timed.
+        tolerance: The error allowed in a row, if by design it exceeds the float type's.
+    """
 
     name: str
     format: str
     experts: Experts
     forward: Callable[[Batch], Tensor]
+    prepare: Callable[[Batch], Batch] = lambda batch: batch
+    tolerance: float | None = None
 
     def __str__(self) -> str:
-        return self.name if self.format == "dense" else f"{self.name} {self.format}"
+        return label(self.name, self.format)
 
     def run(self, batch: Batch, upstream: Tensor | None) -> dict[str, Tensor]:
-        """The output and, given the `upstream` gradient, those of the batch and of any weights that want one."""
+        """A prepared batch's output and, given `upstream`, the gradients of it and of any weights that want one."""
         if upstream is None:
             with torch.inference_mode():
                 return {"output": self.forward(batch)}
@@ -50,34 +61,4 @@ def ours(layer: Layer, format: str, experts: Experts, device: str | None) -> Con
         x, weights, ids = batch
         return fused_experts(x, w13, w2, weights, ids, activation=activation, b13=b13, b2=b2, device=device)
 
-    return Contender(OURS, format, experts, forward)
-
-
-def peers(layer: Layer, experts: Experts) -> list[Contender]:
-    """Those that are installed, reading the same dense weights."""
-    return [_transformers(layer, experts)] if find_spec("transformers") else []
-
-
-def _transformers(layer: Layer, experts: Experts) -> Contender:
-    from transformers import AutoConfig
-    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
-
-    config = AutoConfig.for_model(
-        "gpt_oss" if layer.gpt_oss else "qwen3_moe",
-        hidden_size=layer.hidden,
-        intermediate_size=layer.width,
-        moe_intermediate_size=layer.width,
-        num_local_experts=layer.experts,
-        experts_implementation=TRANSFORMERS,
-    )
-    with torch.device("meta"):
-        module: nn.Module = GptOssExperts(config) if layer.gpt_oss else Qwen3MoeExperts(config)
-
-    # Plain attributes rather than parameters, so that both contenders differentiate the very same tensors.
-    names = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
-    for name, tensor in zip(names, experts, strict=True):
-        if isinstance(tensor, Tensor):
-            delattr(module, name)
-            setattr(module, name, tensor.mT if layer.gpt_oss and tensor.ndim == 3 else tensor)
-    return Contender(TRANSFORMERS, "dense", experts, lambda batch: module(batch.x, batch.ids, batch.weights))
+    return Contender(OURS, format, experts, forward, prepare=Batch.as_routed)

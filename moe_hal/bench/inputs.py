@@ -43,6 +43,10 @@ class Batch(NamedTuple):
     weights: Tensor
     ids: Tensor
 
+    def as_routed(self) -> "Batch":
+        """In the types that `moe_hal.route` and vLLM's router give."""
+        return Batch(self.x, self.weights.float(), self.ids.int())
+
 
 def check_format(layer: Layer, format: str, group_size: int) -> None:
     if format not in FORMATS:
@@ -70,9 +74,14 @@ def random_experts(layer: Layer, format: str, group_size: int, dtype: torch.dtyp
     return Experts(w13, w2, biases(2 * layer.width), biases(layer.hidden))
 
 
-def route_randomly(x: Tensor, layer: Layer) -> Batch:
-    """Sends each token to K distinct experts, all equally likely."""
-    logits, ids = torch.randn(len(x), layer.experts, device=x.device).topk(layer.top_k)
+def random_logits(tokens: int, layer: Layer, device: torch.device, skewed: bool = False) -> Tensor:
+    """Logits that favour no expert, or if `skewed`, that follow Zipf's law over a fresh ranking of the experts."""
+    logits = torch.randn(tokens, layer.experts, device=device)
+    return logits - (1 + torch.randperm(layer.experts, device=device)).log() if skewed else logits
+
+
+def route_randomly(x: Tensor, layer: Layer, skewed: bool = False) -> Batch:
+    logits, ids = random_logits(len(x), layer, x.device, skewed).topk(layer.top_k)
     return Batch(x, logits.softmax(1).to(x.dtype), ids)
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from moe_hal.backend.selection import get_backend
 from moe_hal.bench.checking import check_contenders
-from moe_hal.bench.contenders import OURS, Contender, ours, peers
+from moe_hal.bench.contenders import OURS, Contender, label, ours
 from moe_hal.bench.inputs import check_format, random_experts, random_normal, route_randomly
-from moe_hal.bench.limits import Baselines, baselines, read_bandwidth
+from moe_hal.bench.limits import Baselines, arithmetic_peak, baselines, read_bandwidth
 from moe_hal.bench.memory import saved_for_backward
+from moe_hal.bench.peers import peer_contenders
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import Progress, Spread, interleave, spread, time_call
 
@@ -23,7 +24,9 @@ class LayerSettings:
     """What to time.
 
     Attributes:
-        formats: Weight formats to compare with our own dense weights. With none, the comparison is with peers.
+        formats: Weight formats to time beside dense weights.
+        peers: The other libraries to time, by name.
+        skewed: Route unevenly.
         rounds: The fewest timed calls of each contender at each token count.
         seconds: More rounds are run until this much time has gone on a token count.
     """
@@ -37,6 +40,8 @@ class LayerSettings:
     group_size: int = 32
     rounds: int = 5
     seconds: float = 2.0
+    peers: Sequence[str] = ()
+    skewed: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class LayerResult:
         speedups: For our rows, how many times as fast this is as each contender that it is compared with.
         bytes_per_second: Counts only the weights that a call must read and the weight gradients that it must write.
         read_bandwidth: The machine's, in bytes per second, measured just after these calls.
+        peak_flops_per_second: The backend's arithmetic limit, measured then too, if it can tell.
         saved_bytes: What the forward call keeps for backward, the weights excluded.
         baselines: On an accelerator, a plain copy and a dense matmul, also measured just after these calls.
     """
@@ -59,8 +65,13 @@ class LayerResult:
     bytes_per_second: float
     flops_per_second: float
     read_bandwidth: float
+    peak_flops_per_second: float | None
     saved_bytes: int | None
     baselines: Baselines | None
+
+    @property
+    def label(self) -> str:
+        return label(self.contender, self.format)
 
 
 def bench_layer(settings: LayerSettings, progress: Progress = lambda _: None) -> list[LayerResult]:
@@ -85,8 +96,11 @@ def _contenders(settings: LayerSettings, device: torch.device) -> list[Contender
         for weight in experts["dense"][:2]:
             assert isinstance(weight, Tensor)
             weight.requires_grad_()
-    contenders = [ours(layer, format, experts[format], settings.device) for format in formats]
-    return contenders if settings.formats else contenders + peers(layer, experts["dense"])
+    contenders = []
+    for format, weights in experts.items():
+        contenders.append(ours(layer, format, weights, settings.device))
+        contenders += peer_contenders(settings.peers, layer, format, weights, settings.dtype, settings.backward)
+    return contenders
 
 
 def _bench_tokens(
@@ -96,19 +110,19 @@ def _bench_tokens(
     x = random_normal((tokens, layer.hidden), settings.dtype, device)
     upstream = random_normal((tokens, layer.hidden), settings.dtype, device) if settings.backward else None
     progress(f"T={tokens}: checking results")
-    check_contenders(contenders, layer, route_randomly(x, layer), upstream)  # This is the warm-up too.
+    check_contenders(contenders, layer, route_randomly(x, layer, settings.skewed), upstream)  # This is the warm-up too.
 
     seconds: dict[Contender, list[float]] = {contender: [] for contender in contenders}
     moved: dict[Contender, list[float]] = {contender: [] for contender in contenders}
     for number, contender in interleave(contenders, settings.rounds, settings.seconds):
         progress(f"T={tokens}: round {number}, {contender}")
         # Even within a round: a contender must not find its experts in the cache, left there by the one before.
-        batch = route_randomly(x, layer)
+        batch = contender.prepare(route_randomly(x, layer, settings.skewed))
         seconds[contender].append(time_call(partial(contender.run, batch, upstream), device))
         moved[contender].append(_weight_bytes(contender, len(batch.ids.unique()) / layer.experts, settings.backward))
 
-    progress(f"T={tokens}: measuring memory bandwidth")
-    bandwidth = read_bandwidth(device)
+    progress(f"T={tokens}: measuring the machine's limits")
+    bandwidth, peak = read_bandwidth(device), arithmetic_peak(get_backend(settings.device), settings.dtype)
     plain = None if device.type == "cpu" else baselines(layer, tokens, settings.dtype, device)
     for contender in contenders:
         typical = median(seconds[contender])
@@ -123,6 +137,7 @@ def _bench_tokens(
             bytes_per_second=median(moved[contender]) / typical,
             flops_per_second=passes * layer.flops(tokens) / typical,
             read_bandwidth=bandwidth,
+            peak_flops_per_second=peak,
             saved_bytes=saved_for_backward(contender, route_randomly(x, layer)) if settings.backward else None,
             baselines=plain,
         )

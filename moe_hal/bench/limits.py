@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from moe_hal.backend.selection import Backend
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import time_call
 
@@ -34,6 +35,15 @@ def read_bandwidth(device: torch.device) -> float:
     row = buffer[0].clone()
     readers = (buffer.sum, buffer.max, lambda: buffer @ row)
     return buffer.nbytes / min(time_call(read, device) for read in readers * _REPEATS)
+
+
+def arithmetic_peak(backend: Backend, dtype: torch.dtype) -> float | None:
+    """The most multiplications and additions per second that the backend's own instructions reach."""
+    spin = backend.kernels.spin
+    if spin is None:
+        return None
+    operations = spin(dtype)
+    return operations / min(time_call(lambda: spin(dtype), backend.device) for _ in range(_BASELINE_REPEATS))
 
 
 def baselines(layer: Layer, tokens: int, dtype: torch.dtype, device: torch.device) -> Baselines:

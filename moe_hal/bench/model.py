@@ -10,9 +10,10 @@ from moe_hal.backend.selection import get_backend
 from moe_hal.bench.contenders import OURS, TRANSFORMERS
 from moe_hal.bench.timing import Progress, Spread, interleave, spread
 from moe_hal.integrations.transformers import register
+from moe_hal.integrations.transformers.checkpoints import quantization_settings
 from moe_hal.integrations.transformers.experts import experts_modules
 from moe_hal.integrations.transformers.generation import Generation, timed_generate
-from moe_hal.integrations.transformers.loading import load_model
+from moe_hal.integrations.transformers.loading import check_model, load_model
 
 # Enough to reach nearly every expert, and so to page in a memory-mapped checkpoint.
 _WARM_UP_TOKENS = 64
@@ -45,6 +46,8 @@ def bench_model(
     """Each round, each implementation reads the prompt and then decodes `new_tokens` greedily."""
     if new_tokens < 2:
         raise ValueError(f"new_tokens must be at least 2, since the prefill gives the first, but is {new_tokens}")
+    if quantization_settings(check_model(name)):
+        raise ValueError(f"{name} is quantised, which {TRANSFORMERS} cannot run; use moe-hal evaluate")
     register(device)
     progress(f"loading {name}")
     model, tokenizer = load_model(name, dtype, get_backend(device).device)

@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import metadata
@@ -20,6 +20,8 @@ from moe_hal.backend.discovery import DISTRIBUTION
 from moe_hal.backend.selection import Backend, get_backend
 from moe_hal.bench.layer import LayerSettings, bench_layer
 from moe_hal.bench.memory import bench_memory
+from moe_hal.bench.operators import bench_operators
+from moe_hal.bench.peers import PEERS, installed_peers
 from moe_hal.bench.presets import PRESETS, parse_layer
 from moe_hal.bench.timing import Progress
 from moe_hal.cli import bench_tables
@@ -40,10 +42,13 @@ def bench(
     dtype: Annotated[Dtype, typer.Option(help="Of the activations and dense weights.")] = Dtype.bf16,
     device: DeviceOption = None,
     backward: Annotated[bool, typer.Option("--backward", help="Time forward plus backward.")] = False,
-    formats: Annotated[
-        str | None, typer.Option(help=f"Time moe_hal alone, with weights in any of {','.join(FORMATS)}.")
-    ] = None,
+    formats: Annotated[str | None, typer.Option(help=f"Also time weights in any of {','.join(FORMATS)}.")] = None,
     group_size: Annotated[int, typer.Option(help="The columns that share an int4 scale.")] = 32,
+    skewed: Annotated[bool, typer.Option("--skewed", help="Send most tokens to a few experts.")] = False,
+    peers: Annotated[
+        str | None, typer.Option(help=f"Any of {','.join(PEERS)}; '' for none.", show_default="those installed")
+    ] = None,
+    operators: Annotated[bool, typer.Option("--operators", help="Time each operator beside plain PyTorch.")] = False,
     model: Annotated[str | None, typer.Option(help="Time this whole model: a folder, or a name on the Hub.")] = None,
     new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens --model generates.")] = 32,
     memory: Annotated[bool, typer.Option("--memory", help="Measure one call's peak memory.")] = False,
@@ -54,57 +59,110 @@ def bench(
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Write the results here too.")
     ] = None,
+    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw a layer's times in this image.")] = None,
 ) -> None:
-    """Time a layer of experts, or a whole model, beside transformers' grouped_mm."""
-    if model is not None and (preset or backward or formats or memory):
-        fail("--model cannot be combined with --preset, --backward, --formats or --memory")
-    if memory and backward:
-        fail("--memory measures a call with no gradient; --backward alone shows what backward keeps")
+    """Time a layer of experts, its operators or a whole model, beside other libraries."""
+    if model is not None and (preset or backward or formats or memory or operators or skewed):
+        fail("--model cannot be combined with the options of a layer, such as --preset, --backward or --formats")
+    if memory and (backward or operators):
+        fail("--memory measures a call of the experts with no gradient; --backward alone shows what backward keeps")
+    if operators and (backward or formats):
+        fail("--operators cannot be combined with --backward or --formats")
+    if (chart or peers is not None) and (model is not None or memory or operators):
+        fail("--chart and --peers cannot be combined with --model, --memory or --operators")
+    if chart is not None and (chart.suffix not in (".png", ".svg", ".pdf") or find_spec("matplotlib") is None):
+        fail("--chart takes a .png, .svg or .pdf file, and needs matplotlib: pip install 'moe-hal[bench]'")
     if group_size not in INT4_GROUP_SIZES:
         fail(f"--group-size must be one of {INT4_GROUP_SIZES}, but is {group_size}")
-    if json_file is not None and not os.access(json_file.parent, os.W_OK):
-        fail(f"--json cannot write in {json_file.parent}")
+    for option, file in (("--json", json_file), ("--chart", chart)):
+        if file is not None and not os.access(file.parent, os.W_OK):
+            fail(f"{option} cannot write in {file.parent}")
     counts = _token_counts(tokens or ("512" if model is not None else "32768" if memory else "1,8,64,512"))
     if len(counts) > 1 and (memory or model is not None):
         fail("--tokens takes one count with --model or --memory")
-    chosen_formats = [format.strip() for format in formats.split(",")] if formats else []
 
     with reporting_errors():
         backend = get_backend(device)
-        layer = parse_layer(preset or DEFAULT_PRESET)
+        settings = LayerSettings(
+            layer=parse_layer(preset or DEFAULT_PRESET),
+            tokens=counts,
+            dtype=dtype.torch_dtype,
+            device=device,
+            backward=backward,
+            formats=_names(formats or ""),
+            group_size=group_size,
+            rounds=rounds or (5 if model is None else 3),
+            seconds=seconds,
+            peers=installed_peers() if peers is None else _names(peers),
+            skewed=skewed,
+        )
+        subject = f"{preset or DEFAULT_PRESET} ({settings.layer})" if model is None else model
+        title = ", ".join([subject, dtype.value, *["forward plus backward"] * backward, *["skewed routing"] * skewed])
+        out.print(f"{title}\n", soft_wrap=True)
         torch.manual_seed(0)
-        subject = f"{preset or DEFAULT_PRESET} ({layer})" if model is None else model
-        report: dict[str, Any] = {"layer": asdict(layer)} if model is None else {"model": model}
-        out.print(f"{subject}, {dtype.value}{', forward plus backward' if backward else ''}\n", soft_wrap=True)
+        results: Sequence[Any]
         if model is not None:
-            require_transformers("moe-hal bench --model")
-            from moe_hal.bench.model import bench_model
-
-            with _progress() as progress:
-                result = bench_model(model, counts[0], new_tokens, dtype.torch_dtype, device, rounds or 3, progress)
-            bench_tables.show_model(result)
-            report["results"] = [asdict(result)]
-        elif memory:
-            with _progress() as progress:
-                peaks = bench_memory(
-                    layer, counts[0], dtype.torch_dtype, device, chosen_formats or ["dense"], group_size, progress
-                )
-            bench_tables.show_memory(peaks)
-            report["results"] = [asdict(peak) for peak in peaks]
+            results = _time_model(model, new_tokens, settings)
         else:
-            settings = LayerSettings(
-                layer, counts, dtype.torch_dtype, device, backward, chosen_formats, group_size, rounds or 5, seconds
-            )
-            with _progress() as progress:
-                rows = bench_layer(settings, progress)
-            bench_tables.show_layer(rows)
-            if not formats and find_spec("transformers") is None:
-                out.print("To time transformers' grouped_mm too: pip install 'moe-hal[transformers]'")
-            report["results"] = [asdict(row) for row in rows]
-        out.print(f"backend: {describe(backend)}, {torch.get_num_threads()} threads", soft_wrap=True)
+            results = (_measure_memory if memory else _time_operators if operators else _time_layer)(settings)
+
+        where = f"backend: {describe(backend)}, {torch.get_num_threads()} threads"
+        out.print(where, soft_wrap=True)
         if json_file is not None:
-            options = {"dtype": dtype.value, "backward": backward, "group_size": group_size}
-            json_file.write_text(json.dumps({**_environment(backend), **options, **report}, indent=2) + "\n")
+            report = {
+                **_environment(backend),
+                **({"layer": asdict(settings.layer)} if model is None else {"model": model}),
+                "dtype": dtype.value,
+                "backward": backward,
+                "skewed": skewed,
+                "group_size": group_size,
+                "results": [asdict(result) for result in results],
+            }
+            json_file.write_text(json.dumps(report, indent=2) + "\n")
+        if chart is not None:
+            from moe_hal.bench.chart import draw_chart
+
+            draw_chart(list(results), f"{title}; {where}", chart)
+
+
+def _time_layer(settings: LayerSettings) -> Sequence[object]:
+    with _progress() as progress:
+        results = bench_layer(settings, progress)
+    bench_tables.show_layer(results)
+    if find_spec("transformers") is None:
+        out.print("To time transformers' grouped_mm too: pip install 'moe-hal[transformers]'")
+    return results
+
+
+def _time_operators(settings: LayerSettings) -> Sequence[object]:
+    with _progress() as progress:
+        results = bench_operators(settings, progress)
+    bench_tables.show_operators(results)
+    return results
+
+
+def _measure_memory(settings: LayerSettings) -> Sequence[object]:
+    layer, (tokens,), formats = settings.layer, settings.tokens, settings.formats or ["dense"]
+    with _progress() as progress:
+        results = bench_memory(layer, tokens, settings.dtype, settings.device, formats, settings.group_size, progress)
+    bench_tables.show_memory(results)
+    return results
+
+
+def _time_model(name: str, new_tokens: int, settings: LayerSettings) -> Sequence[object]:
+    require_transformers("moe-hal bench --model")
+    from moe_hal.bench.model import bench_model
+
+    with _progress() as progress:
+        result = bench_model(
+            name, settings.tokens[0], new_tokens, settings.dtype, settings.device, settings.rounds, progress
+        )
+    bench_tables.show_model(result)
+    return [result]
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
 
 
 def _token_counts(text: str) -> list[int]:
@@ -115,7 +173,9 @@ def _token_counts(text: str) -> list[int]:
 
 
 def _environment(backend: Backend) -> dict[str, Any]:
-    packages = [DISTRIBUTION, "torch", *(["transformers"] if find_spec("transformers") else [])]
+    # vLLM's CPU builds go by more than one distribution name.
+    distributions = metadata.packages_distributions()
+    packages = [DISTRIBUTION, "torch", *(name for peer in installed_peers() for name in distributions.get(peer, []))]
     return {
         "backend": backend.name,
         "detail": backend.kernels.detail,

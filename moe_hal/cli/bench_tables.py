@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from rich.table import Column, Table
 from moe_hal.bench.contenders import OURS, TRANSFORMERS
 from moe_hal.bench.layer import LayerResult
 from moe_hal.bench.memory import MemoryResult
+from moe_hal.bench.operators import OperatorResult
 from moe_hal.bench.timing import Spread
 from moe_hal.cli.common import out
 
@@ -22,30 +24,51 @@ _MIB = 2**20
 
 def show_layer(results: list[LayerResult]) -> None:
     saves = results[0].saved_bytes is not None
-    table = _table("T", "contender", "ms", "±", "speed-up", "GB/s", "of limit", "GFLOP/s", *["saved MiB"] * saves)
+    table = _table("T", "contender", "ms", "±", "GB/s", "of limit", "GFLOP/s", "of peak", *["saved MiB"] * saves)
     for _, rows in groupby(results, lambda row: row.tokens):
         for row in rows:
             table.add_row(
                 str(row.tokens),
-                row.contender if row.format == "dense" else f"{row.contender} {row.format}",
+                row.label,
                 _figure(1e3 * row.seconds.median),
                 _half_range(row.seconds),
-                ", ".join(f"{ratio:.2f}x" for ratio in row.speedups.values()),
                 _figure(row.bytes_per_second / 1e9),
                 f"{row.bytes_per_second / row.read_bandwidth:.0%}",
                 _figure(row.flops_per_second / 1e9),
+                f"{row.flops_per_second / row.peak_flops_per_second:.0%}" if row.peak_flops_per_second else "",
                 *([] if row.saved_bytes is None else [_figure(row.saved_bytes / _MIB)]),
             )
         table.add_section()
     out.print(table)
-    rivals = dict.fromkeys(rival for row in results for rival in row.speedups)
-    if rivals:
-        names = {OURS: "moe_hal's dense weights", TRANSFORMERS: "transformers' grouped_mm"}
-        out.print(f"The speed-up is over {', '.join(names.get(rival, rival) for rival in rivals)}.")
-    low, high = (_figure(pick(row.read_bandwidth for row in results) / 1e9) for pick in (min, max))
-    out.print(f"The limit is the memory read bandwidth in this run: {low if low == high else f'{low} to {high}'} GB/s.")
     out.print("Times are medians, and ± is half the interquartile range.")
+    out.print(f"The limit is this run's memory read bandwidth: {_span(row.read_bandwidth for row in results)} GB/s.")
+    if peaks := [row.peak_flops_per_second for row in results if row.peak_flops_per_second]:
+        out.print(f"The peak is that of the backend's own instructions: {_span(peaks)} GFLOP/s.")
+    _show_speedups(results)
     _show_baselines(results)
+
+
+def _show_speedups(results: list[LayerResult]) -> None:
+    ratios: dict[str, list[str]] = {}
+    for row in results:
+        for rival, ratio in row.speedups.items():
+            ratios.setdefault(f"{row.label} over {rival}", []).append(f"{ratio:.2f}x")
+    table = _table("", "speed-up", *dict.fromkeys(f"T={row.tokens}" for row in results))
+    for pair, cells in ratios.items():
+        table.add_row("", pair, *cells)
+    if ratios:
+        out.print("", table)
+
+
+def show_operators(results: list[OperatorResult]) -> None:
+    table = _table("T", "operator", "µs", "±", "PyTorch µs", "±", "speed-up", "copy µs")
+    for _, rows in groupby(results, lambda row: row.tokens):
+        for row in rows:
+            times = [cell for each in (row.ours, row.plain) for cell in (_figure(1e6 * each.median), _half_range(each))]
+            copy = "" if row.copy is None else _figure(1e6 * row.copy.median)
+            table.add_row(str(row.tokens), row.operator, *times, f"{row.plain.median / row.ours.median:.2f}x", copy)
+        table.add_section()
+    out.print(table)
 
 
 def _show_baselines(results: list[LayerResult]) -> None:
@@ -100,3 +123,9 @@ def _figure(value: float) -> str:
 
 def _half_range(values: Spread) -> str:
     return f"{(values.high - values.low) / 2 / values.median:.0%}" if values.samples > 1 else ""
+
+
+def _span(rates: Iterable[float]) -> str:
+    """The range of some rates, in billions."""
+    ordered = sorted(rates)
+    return " to ".join(dict.fromkeys(_figure(rate / 1e9) for rate in (ordered[0], ordered[-1])))

@@ -11,11 +11,13 @@ from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS
 from moe_hal.backend.discovery import DISTRIBUTION
 from moe_hal.backend.selection import Backend, BackendStatus, list_backends
 from moe_hal.cli.common import out
+from moe_hal.integrations import ipex
 
 
 def info() -> None:
     """List each backend: whether it can run here or why not, and which kernels are its own."""
     out.print(f"moe-hal {metadata.version(DISTRIBUTION)}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    out.print(ipex.describe_installed(), soft_wrap=True)
     for status in list_backends():
         facts = Table.grid(padding=(0, 2))
         facts.add_column(style="dim", no_wrap=True)

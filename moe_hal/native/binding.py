@@ -21,7 +21,7 @@ from moe_hal.weights.operand import FORMATS, Weight
 Fields = tuple[int, ...]
 
 # The codes of `DType` and `Status` in abi.h.
-_DTYPES = {
+DTYPE_CODES = {
     torch.float32: 0,
     torch.bfloat16: 1,
     torch.float16: 2,
@@ -158,7 +158,14 @@ def _tensors(*tensors: Tensor | None) -> Fields:
             fields += _NO_TENSOR
         else:
             missing = _MISSING_AXES[tensor.ndim]
-            fields += (tensor.data_ptr(), _DTYPES[tensor.dtype], *tensor.shape, *missing, *tensor.stride(), *missing)
+            fields += (
+                tensor.data_ptr(),
+                DTYPE_CODES[tensor.dtype],
+                *tensor.shape,
+                *missing,
+                *tensor.stride(),
+                *missing,
+            )
     return fields
 
 

@@ -5,7 +5,7 @@ table, and an exported program that left `device` out follows its tensors wherev
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,11 +29,13 @@ def define(schema: str, outputs: Op, run: Op) -> Op:
         outputs: Allocates the results from the other arguments. It is also the fake, so the two cannot disagree.
         run: Fills them. It is called with the backend's kernels, the results, and the other arguments.
     """
-    name = schema.partition("(")[0]
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.moe_hal, name).default
+    tensor_places = [place for place, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)]
 
     def body(*arguments: Any) -> Any:
-        *inputs, requested = arguments
-        kernels = _kernels(requested, inputs)
+        inputs = arguments[:-1]
+        kernels = _kernels(arguments[-1], inputs, tensor_places)
         results = outputs(*inputs)
         device_type = inputs[0].device.type
         if autocasting(device_type):
@@ -44,11 +46,9 @@ def define(schema: str, outputs: Op, run: Op) -> Op:
             run(kernels, results, *inputs)
         return results
 
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moe_hal::{name}", lambda *arguments: outputs(*arguments[:-1]), lib=LIBRARY)
-    op: Op = getattr(torch.ops.moe_hal, name).default
-    return op
+    return cast(Op, op)
 
 
 def differentiate(op: Any, save: Op, backward: Op) -> None:
@@ -87,7 +87,7 @@ def unflatten(data: Tensor, scale: Tensor | None, zeros: Tensor | None, format: 
     return Weight(format, data, scale, zeros, *blocks)
 
 
-def _kernels(requested: str, inputs: list[Any]) -> Dispatcher:
+def _kernels(requested: str, inputs: tuple[Any, ...], tensor_places: list[int]) -> Dispatcher:
     first = inputs[0]
     backend = backend_for(requested, first.device)
     if first.is_floating_point() and first.dtype not in backend.kernels.dtypes:
@@ -96,7 +96,7 @@ def _kernels(requested: str, inputs: list[Any]) -> Dispatcher:
             f"{backend.kernels.dtypes}, or pass device='reference'"
         )
     # With an empty input there are only indices to check and fills to write, which no backend should have to repeat.
-    for tensor in inputs:
-        if isinstance(tensor, Tensor) and tensor.numel() == 0:
+    for place in tensor_places:
+        if inputs[place] is not None and inputs[place].numel() == 0:
             return _FOR_EMPTY_INPUTS
     return backend.dispatcher

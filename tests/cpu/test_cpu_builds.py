@@ -12,7 +12,8 @@ from moe_hal.native import build
 from moe_hal_cpu import instruction_sets, library
 
 STRICT = "c++ -Wall -Wextra -Werror"
-SANITIZED = "c++ -fsanitize=address,undefined -fno-sanitize-recover=all"
+# -O0 goes last, to override the recipe: optimising the instrumented kernels takes minutes.
+SANITIZED = """sh -c 'exec c++ "$@" -O0 -fsanitize=address,undefined -fno-sanitize-recover=all' sh"""
 # What torch.compile does is the same for every build.
 KERNEL_CASES = ("--size", "small", "--complete", "-k", "not test_torch")
 

@@ -9,6 +9,7 @@ import torch
 
 from moe_hal.backend import FORMATS, Kernels
 from moe_hal.native import Launch, Recipe, bind, build
+from moe_hal.native.binding import DTYPE_CODES
 from moe_hal_cpu import instruction_sets
 
 _FLAGS = (
@@ -22,6 +23,7 @@ _FLAGS = (
     # A compiler might fuse a multiply and an add in one tile shape only, and a token's bits would depend on its batch.
     "-ffp-contract=off",
 )
+_SPIN_ROUNDS = 5_000_000
 
 
 def recipe(instruction_set: str) -> Recipe:
@@ -42,7 +44,13 @@ def open_library(path: Path, detail: str) -> Kernels:
     library = ctypes.CDLL(str(path))
     # Looked up through torch, so that it is the OpenMP runtime which torch's threads belong to, whichever that is.
     library.moe_use_thread_pool(ctypes.CDLL(torch._C.__file__).GOMP_parallel)
-    return bind(library, _launch, formats=FORMATS, batch_invariant=True, detail=detail)
+    library.moe_spin.restype = ctypes.c_int64
+    library.moe_spin.argtypes = (ctypes.c_int64, ctypes.c_int, ctypes.c_int64)
+
+    def spin(dtype: torch.dtype) -> int:
+        return int(library.moe_spin(DTYPE_CODES[dtype], torch.get_num_threads(), _SPIN_ROUNDS))
+
+    return bind(library, _launch, formats=FORMATS, batch_invariant=True, detail=detail, spin=spin)
 
 
 def _launch(device: torch.device) -> Launch:

@@ -71,7 +71,11 @@ class Multiplication {
  private:
   static constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
   static constexpr int64_t kDenseDepth = kDenseSteps * Math::kValues;
+  static constexpr int kManyRows = 8 * Math::kValues;
   static constexpr int64_t kChunkDepth = kChunkSteps * Math::kValues;
+
+  // Prefetches hold up the loads that fill a panel. With many rows, multiplying alone leaves them enough time.
+  Prefetcher& while_packing() { return rows_ < kManyRows ? ahead_ : idle_; }
 
   // Whether scales can be applied to whole chains of steps.
   bool groups_fit_blocks() const {
@@ -126,7 +130,7 @@ class Multiplication {
   MOE_INLINE void transpose(Range tile, Range depth, Words* panel) {
     const int64_t bytes = matrix_.bytes_for(depth.size());
     transpose_words<Now>(matrix_.data.at(tile.begin, 0) + matrix_.bytes_for(depth.begin), matrix_.data.row_stride,
-                         tile.size(), bytes, panel, ahead_);
+                         tile.size(), bytes, panel, while_packing());
     const int64_t written = ceil_div(bytes, kVectorBytes) * kLanes * Now::kSteps;
     const int64_t read = ceil_div(depth.size(), kChunkDepth) * kChunkSteps / Later::kSteps;
     if (written < read) std::fill(panel + written * kTileVectors, panel + read * kTileVectors, Words{});
@@ -135,9 +139,9 @@ class Multiplication {
   void run_gathered() {
     for_blocks<kDenseDepth>(kBlockChunks, [&](Range tile, Range depth, const Block& block) {
       if (matrix_.sums_down_columns) {
-        gather_down_columns<Math>(matrix_, tile, depth, space_.panel, ahead_);
+        gather_down_columns<Math>(matrix_, tile, depth, space_.panel, while_packing());
       } else {
-        gather_along_rows<Math>(matrix_, tile, depth, space_.panel, space_.spare, ahead_);
+        gather_along_rows<Math>(matrix_, tile, depth, space_.panel, space_.spare, while_packing());
       }
       multiply_block<Math, Plain>(block, rows_, nullptr, ahead_);
     });
@@ -161,7 +165,7 @@ class Multiplication {
   template <int64_t kDepth, class Body>
   MOE_INLINE void for_blocks(int64_t packing_ticks, Body body) {
     const int64_t total = matrix_.depth(), slab_size = slab_depth<Math>(matrix_);
-    const int64_t block_ticks = packing_ticks + ticks_per_chunk(rows_) * kBlockChunks;
+    const int64_t block_ticks = (rows_ < kManyRows) * packing_ticks + ticks_per_chunk(rows_) * kBlockChunks;
     const Range columns = strip_.columns;
     for (int64_t slab = 0; slab < total; slab += slab_size) {
       const int64_t slab_end = std::min(slab + slab_size, total);
@@ -192,7 +196,7 @@ class Multiplication {
   const Strip& strip_;
   const Strip* const next_;
   const Sums sums_;
-  Prefetcher ahead_;
+  Prefetcher ahead_, idle_;
   int64_t scaled_tile_ = -1, scaled_batch_ = -1;
 };
 

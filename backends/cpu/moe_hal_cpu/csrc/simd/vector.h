@@ -13,7 +13,7 @@
 
 #include "moe_hal/abi.h"
 
-#define MOE_UNROLL _Pragma("GCC unroll 16")
+#define MOE_UNROLL _Pragma("GCC unroll 32")
 
 namespace moe::cpu {
 
