@@ -47,7 +47,7 @@ class ActivationGrad {
   MOE_DEVICE float differentiate(int64_t row, int64_t column) const {
     const int64_t width = grad_hidden_.size[1], left = width - column;
     const int64_t first = interleaved_ ? 2 * column : column, second = first + (interleaved_ ? kRun : width);
-    float inputs[2 * kRun], grads[kRun], weighted[kRun], by_gate[kRun], by_up[kRun], dot = 0;
+    float inputs[2 * kRun], grads[kRun], weighted[kRun], slopes[2 * kRun], dot = 0;
     load_floats<kRun>(preactivation_, row, first, inputs);
     load_floats<kRun>(preactivation_, row, second, inputs + kRun);
     load_floats<kRun>(grad_hidden_, row, column, grads);
@@ -58,13 +58,13 @@ class ActivationGrad {
       const auto unit = activation_.with_slopes(gate, interleaved_ ? inputs[2 * i + 1] : inputs[kRun + i]);
       if (i < left) dot += unit.hidden * grads[i];
       weighted[i] = unit.hidden * weight;
-      by_gate[i] = grads[i] * weight * unit.by_gate;
-      by_up[i] = grads[i] * weight * unit.by_up;
+      slopes[i] = grads[i] * weight * unit.by_gate;
+      slopes[kRun + i] = grads[i] * weight * unit.by_up;
     }
     float outputs[2 * kRun];
     MOE_UNROLL
     for (int i = 0; i < 2 * kRun; i++) {
-      outputs[i] = interleaved_ ? (i % 2 ? by_up : by_gate)[i / 2] : (i / kRun ? by_up : by_gate)[i % kRun];
+      outputs[i] = interleaved_ ? slopes[i % 2 * kRun + i / 2] : slopes[i];
     }
     const int64_t projected = grad_preactivation_.size[1];
     store_floats<kRun>(weighted_hidden_, row * width + column, weighted, left);
