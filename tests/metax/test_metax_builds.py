@@ -20,7 +20,9 @@ KERNEL_CASES = "not test_torch"
 
 def run(*command, **variables):
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    finished = subprocess.run(
+        command, cwd=PATHS.parent, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
     assert finished.returncode == 0, finished.stdout
     return finished.stdout
 
