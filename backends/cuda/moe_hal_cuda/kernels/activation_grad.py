@@ -75,8 +75,9 @@ def activation_grad_kernel(
                 gate = tl.load(addresses(preactivation, rows, columns), inside, 0.0).to(tl.float32)
                 up = tl.load(addresses(preactivation, rows, width + columns), inside, 0.0).to(tl.float32)
             hidden, gate_slope, up_slope = gated_with_slopes(gate, up, limit, KIND)
-            grad_gate = tl.where(gate > limit, 0.0, gate_slope * (grad * weight))
-            grad_up = tl.where(tl.abs(up) > limit, 0.0, up_slope * (grad * weight))
+            grad_gate, grad_up = gate_slope * (grad * weight), up_slope * (grad * weight)
+            if limit is not None:
+                grad_gate, grad_up = tl.where(gate > limit, 0.0, grad_gate), tl.where(tl.abs(up) > limit, 0.0, grad_up)
             if INTERLEAVED:
                 tl.store(addresses(grad_preactivation, rows, pairs), tl.interleave(grad_gate, grad_up), pairs_inside)
             else:

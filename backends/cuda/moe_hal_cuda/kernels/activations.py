@@ -8,6 +8,7 @@ import triton.language as tl
 from moe_hal.options import Activation
 
 _GPT_OSS_ALPHA = tl.constexpr(1.702)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 _NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # (1 + tanh(z)) / 2 is sigmoid(2z), so this is twice the usual constant.
@@ -15,8 +16,8 @@ _TANH_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _TANH_CUBIC = tl.constexpr(0.044715)
 
 
-def limit_of(activation: Activation) -> float:
-    return math.inf if activation.clamp is None else float(activation.clamp)
+def limit_of(activation: Activation) -> float | None:
+    return None if activation.clamp is None else float(activation.clamp)
 
 
 @triton.jit
@@ -48,10 +49,12 @@ def gated_with_slopes(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, KIND: tl
 
 @triton.jit
 def _limited(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    if limit is not None:
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     if KIND == "gpt_oss":
         up += 1
-    return tl.where(gate > limit, limit, gate), up
+    return gate, up
 
 
 @triton.jit
@@ -60,9 +63,16 @@ def _openness(gate: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "gelu":
         openness = 0.5 + 0.5 * tl.erf(gate * _SQRT_HALF)
     elif KIND == "gelu_tanh":
-        openness = tl.sigmoid(gate * _TANH_FACTOR * (1 + gate * gate * _TANH_CUBIC))
+        openness = _sigmoid(gate * _TANH_FACTOR * (1 + gate * gate * _TANH_CUBIC))
     elif KIND == "gpt_oss":
-        openness = tl.sigmoid(gate * _GPT_OSS_ALPHA)
+        openness = _sigmoid(gate * _GPT_OSS_ALPHA)
     else:
-        openness = tl.sigmoid(gate)
+        openness = _sigmoid(gate)
     return openness
+
+
+@triton.jit
+def _sigmoid(values: tl.tensor) -> tl.tensor:
+    """`exp` and a division each test their range and rescale, and tensor cores idle while a GEMM's epilogue runs."""
+    root = tl.rsqrt(1 + tl.exp2(-values * _LOG2_E))
+    return root * root

@@ -79,7 +79,7 @@ def multiply(
         TensorDescriptor.from_tensor(rows, [tiling.rows, tiling.depth]) if rows_by_tma else strided(rows),
         *(order, top_k, operand, None if bias is None else strided(bias), out, preactivation),
         *(schedule.entries, schedule.capacity, column_tiles, out.shape[1], rows.shape[1], int(zero_tail)),
-        0.0 if activation is None else limit_of(activation),
+        None if activation is None else limit_of(activation),
         ROWS_BY_TMA=rows_by_tma,
         FORM=form,
         UNTRANSPOSED=untransposed,
@@ -109,10 +109,16 @@ def _reads_wide(rows: Tensor, weight: Weight, out: Tensor) -> bool:
 def _dense_operand(matrices: Tensor, tiling: Tiling, by_tma: bool) -> tuple[Any, str]:
     """The weights as a kernel argument, and the name of its form."""
     if by_tma and matrices.is_contiguous():
-        return TensorDescriptor.from_tensor(matrices, [1, tiling.columns, tiling.depth]), "tma"
+        return _descriptor(matrices, tiling.columns, tiling.depth), "tma"
     if by_tma and matrices.mT.is_contiguous():
-        return TensorDescriptor.from_tensor(matrices.mT, [1, tiling.depth, tiling.columns]), "tma_transposed"
+        return _descriptor(matrices.mT, tiling.depth, tiling.columns), "tma_transposed"
     return stack(matrices.mT), "strided"
+
+
+def _descriptor(matrices: Tensor, *tile: int) -> Any:
+    """For contiguous matrices. torch may give a lone expert any stride, and the driver is stricter."""
+    _, rows, columns = matrices.shape
+    return TensorDescriptor(matrices, matrices.shape, (rows * columns, columns, 1), [1, *tile])
 
 
 @triton.jit(do_not_specialize=["top_k", "row_tiles", "column_tiles", "zero_tail"])
@@ -179,9 +185,9 @@ def gemm_kernel(
                     )
                     decoded = tl.trans(decoded.to(left.dtype))
                 else:
-                    outputs = column + tl.arange(0, COLUMNS)
+                    weight_rows = column + tl.arange(0, COLUMNS)
                     decoded = load_decoded(
-                        weight, expert, outputs, first, DEPTH, FORM, SCALE_COLUMNS, SCALE_RUN, CONVERTS_FP8
+                        weight, expert, weight_rows, first, DEPTH, FORM, SCALE_COLUMNS, SCALE_RUN, CONVERTS_FP8
                     ).to(left.dtype)
                 so_far = tl.dot(decoded, tl.trans(left), so_far, PRECISION)
             if half == 1:
@@ -193,17 +199,27 @@ def gemm_kernel(
 
     columns = first_column + tl.arange(0, COLUMNS)
     inside = columns < (width if HALVES else projected)
-    total = _finish_sum(total, bias, preactivation, expert, rows, real, columns, inside, projected)
+    total = _with_bias(total, bias, expert, columns, inside)
+    outputs = columns
     if HALVES:
-        up = _finish_sum(up, bias, preactivation, expert, rows, real, width + columns, inside, projected)
-        total = gated(total, up, limit, KIND)
+        up = _with_bias(up, bias, expert, width + columns, inside)
+        result = gated(total, up, limit, KIND)
     elif INTERLEAVED:
         gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        total = gated(gate, up, limit, KIND)
-        columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        result = gated(gate, up, limit, KIND)
+        outputs = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     elif KIND == "relu2":
-        total = rectify(total) * rectify(total)
-    tl.store(out + rows[:, None] * width + columns[None, :], total, real[:, None] & (columns < width)[None, :])
+        result = rectify(total) * rectify(total)
+    else:
+        result = total
+    # Rounding everything before the first store halves the registers that the stores have to work around.
+    result, total, up = result.to(out.dtype.element_ty), total.to(out.dtype.element_ty), up.to(out.dtype.element_ty)
+    tl.store(out + rows[:, None] * width + outputs[None, :], result, real[:, None] & (outputs < width)[None, :])
+    if preactivation is not None:
+        kept = preactivation + rows[:, None] * projected + columns[None, :]
+        tl.store(kept, total, real[:, None] & inside[None, :])
+        if HALVES:
+            tl.store(kept + width, up, real[:, None] & inside[None, :])
 
 
 @triton.jit
@@ -239,21 +255,8 @@ def _load_dense(
 
 
 @triton.jit
-def _finish_sum(
-    total: tl.tensor,
-    bias: Strided,
-    preactivation: tl.tensor,
-    expert: tl.tensor,
-    rows: tl.tensor,
-    real: tl.tensor,
-    columns: tl.tensor,
-    inside: tl.tensor,
-    width: tl.tensor,
-) -> tl.tensor:
-    """Adds the bias, and keeps the result for backward."""
+def _with_bias(total: tl.tensor, bias: Strided, expert: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
     if bias is not None:
         places = expert.to(tl.int64) * bias.row_stride + columns.to(tl.int64) * bias.column_stride
         total += tl.load(bias.data + places, inside & (expert >= 0), 0.0).to(tl.float32)[None, :]
-    if preactivation is not None:
-        tl.store(preactivation + rows[:, None] * width + columns[None, :], total, real[:, None] & inside[None, :])
     return total

@@ -16,12 +16,14 @@ from moe_hal_cuda.target import Target, ceil_div
 from moe_hal_cuda.tilings import is_aligned
 
 _SHORT_RUN = 4
+# The hardware's limit. Given none, ptxas spills from the fp32 kernel to make room for a second program.
+_MOST_REGISTERS = 255
 
 
 def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Tensor, out: Tensor) -> None:
     (num_runs, height, width), num_rows = out.shape, rows.shape[0]
     check_offsets(target, offsets, num_rows)
-    operands = strided(grad), strided(rows), offsets, out
+    operands = strided(grad.mT), strided(rows), offsets, out
     if height == 1:
         depth, columns = (1, 1024) if num_rows <= _SHORT_RUN * num_runs else (16, 128)
         grid = (num_runs * ceil_div(width, columns),)
@@ -39,6 +41,7 @@ def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Ten
         DEPTH=tiling.depth,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=_MOST_REGISTERS,
     )
 
 
@@ -49,7 +52,7 @@ def _run_of(offsets: tl.tensor, run: tl.tensor) -> tl.tuple:
 
 @triton.jit(do_not_specialize=["offsets"])
 def weight_grad_kernel(
-    grad: Strided,
+    grad_transposed: Strided,
     rows: Strided,
     offsets: tl.tensor,
     out: tl.tensor,
@@ -69,10 +72,10 @@ def weight_grad_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(end - start, DEPTH)):
         terms = start.to(tl.int64) + step * DEPTH + tl.arange(0, DEPTH)
-        real = (terms < end)[:, None]
-        left = tl.load(addresses(grad, terms, outputs), real & (outputs < height)[None, :], 0.0)
-        right = tl.load(addresses(rows, terms, inputs), real & (inputs < width)[None, :], 0.0)
-        total = tl.dot(tl.trans(left), right, total, PRECISION)
+        real = terms < end
+        left = tl.load(addresses(grad_transposed, outputs, terms), (outputs < height)[:, None] & real[None, :], 0.0)
+        right = tl.load(addresses(rows, terms, inputs), real[:, None] & (inputs < width)[None, :], 0.0)
+        total = tl.dot(left, right, total, PRECISION)
     places = (expert.to(tl.int64) * height + outputs)[:, None] * width + inputs[None, :]
     tl.store(out + places, total, (outputs < height)[:, None] & (inputs < width)[None, :])
 
@@ -95,7 +98,7 @@ def sum_runs_kernel(
     total = tl.zeros((DEPTH, COLUMNS), tl.float32)
     for step in range(tl.cdiv(end - start, DEPTH)):
         terms = start.to(tl.int64) + step * DEPTH + tl.arange(0, DEPTH)
-        weight = tl.load(weights.data + terms * weights.row_stride, terms < end, 0.0).to(tl.float32)
+        weight = tl.load(weights.data + terms * weights.column_stride, terms < end, 0.0).to(tl.float32)
         inside = (terms < end)[:, None] & (columns < width)[None, :]
         total += weight[:, None] * tl.load(addresses(rows, terms, columns), inside, 0.0).to(tl.float32)
     tl.store(out + run.to(tl.int64) * width + columns, tl.sum(total, 0), columns < width)

@@ -1,0 +1,228 @@
+"""Compiles what host code would launch on each card, through Triton's own launcher, and reads the result."""
+
+import os
+import re
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from cuda_targets import (
+    BF16,
+    CARDS,
+    FP16,
+    FP32,
+    Recorder,
+    assembler_log,
+    blank,
+    blank_weight,
+    compile_for,
+    every_kernel,
+    every_tiling,
+    ints,
+    resources,
+    run_experts,
+    variant_of,
+)
+
+from moe_hal import Activation, Groups
+from moe_hal.backend import RouteOptions, SortedRoutes, Weight
+from moe_hal_cuda.tilings import PREFILL_ROWS
+
+DECODE, PREFILL = 1, 8192
+TENSOR_MEMORY_COLUMNS = 512
+CHECKS_INDICES = {"sort_kernel", "combine_kernel", "schedule_kernel", "check_offsets_kernel"}
+
+
+def weight_grad(kernels, height=1536, width=2048, dtype=BF16, runs=128, rows=65536):
+    operands = blank(rows, height, dtype=dtype), blank(rows, width, dtype=dtype)
+    kernels.grouped_weight_grad(*operands, ints(runs), blank(runs, height, width, dtype=dtype))
+
+
+def untransposed(kernels, tokens, form):
+    weight = blank_weight(form, 128, 2048, 768)
+    kernels.grouped_gemm(blank(8 * tokens, 2048), weight, ints(128), None, True, blank(8 * tokens, 768))
+
+
+def router(kernels, tokens):
+    weight = Weight("dense", blank(1, 128, 2048))
+    kernels.grouped_gemm(blank(tokens, 2048), weight, ints(1), None, False, blank(tokens, 128, dtype=FP32))
+
+
+def route(kernels, tokens, experts=128, score="softmax", groups=None, extras=False):
+    given = blank(experts, dtype=FP32), blank(tokens, dtype=torch.bool), blank(tokens, 8, dtype=torch.int64)
+    options = RouteOptions(score, True, 1.0, groups, *(given if extras else (None,) * 3))
+    kernels.fused_route(blank(tokens, experts, dtype=FP32), options, blank(tokens, 8, dtype=FP32), ints(tokens, 8))
+
+
+def sorted_routes(tokens, aligned=False):
+    routes = SortedRoutes(ints(8 * tokens), ints(128), ints(tokens, 8))
+    return routes._replace(block_experts=ints(tokens), length=ints(1)) if aligned else routes
+
+
+def permute(kernels, tokens):
+    kernels.fused_permute(blank(tokens, 2048), ints(tokens, 8), None, sorted_routes(tokens), blank(8 * tokens, 2048))
+
+
+def activation_grad(kernels, activation, rows=65536):
+    inputs = blank(rows, activation.projections * 768), blank(rows, 768), blank(rows, dtype=FP32)
+    kernels.fused_activation_grad(*inputs, activation, *inputs)
+
+
+def aux_loss(kernels, tokens):
+    kernels.aux_loss(blank(tokens, 128, dtype=FP32), blank(128, dtype=torch.int64), 1.0, blank(dtype=FP32))
+
+
+def routing(kernels):
+    route(kernels, DECODE)
+    route(kernels, DECODE, 256, "sqrtsoftplus", Groups(8, 4), extras=True)
+    kernels.select_topk(blank(3, 4096, dtype=FP32), ints(3, 64))
+
+
+def layout(kernels):
+    kernels.sort_routes(blank(64, 8, dtype=torch.int64), ints(256), 16, sorted_routes(64, aligned=True))
+    permute(kernels, DECODE)
+    permute(kernels, PREFILL)
+
+
+def backward_steps(kernels):
+    weight_grad(kernels, height=1)
+    weight_grad(kernels, height=1, runs=65536)
+    activation_grad(kernels, Activation())
+    aux_loss(kernels, PREFILL)
+
+
+# Between them these launch every kernel, and every tiling of the GEMMs.
+CALLS = {
+    "routing": routing,
+    "layout": layout,
+    "backward_steps": backward_steps,
+    "dense_decode": lambda kernels: run_experts(kernels, DECODE),
+    "dense_prefill": lambda kernels: run_experts(kernels, PREFILL, training=True),
+    "fp8_prefill": lambda kernels: run_experts(kernels, PREFILL, "fp8"),
+    "int4_decode": lambda kernels: run_experts(kernels, DECODE, "int4", FP16),
+    "mxfp4_untransposed": lambda kernels: untransposed(kernels, PREFILL, "mxfp4"),
+    "fp32_decode": lambda kernels: run_experts(kernels, DECODE, dtype=FP32),
+    "unaligned_prefill": lambda kernels: run_experts(kernels, PREFILL, hidden=2047, width=767),
+    "weight_grad": weight_grad,
+}
+# The other mixtures of tiling, format and option, which take some minutes more.
+MORE_CALLS = {
+    "dense_inference": lambda kernels: run_experts(kernels, PREFILL),
+    "gpt_oss_decode": lambda kernels: run_experts(kernels, DECODE, "transposed", BF16, 2880, 2880, "gpt_oss"),
+    "gpt_oss_prefill": lambda kernels: run_experts(kernels, PREFILL, "transposed", BF16, 2880, 2880, "gpt_oss", True),
+    "gelu_prefill": lambda kernels: run_experts(kernels, PREFILL, dtype=FP16, activation="gelu"),
+    "relu2_prefill": lambda kernels: run_experts(kernels, PREFILL, activation="relu2"),
+    "fp8_decode": lambda kernels: run_experts(kernels, DECODE, "fp8"),
+    "int4_prefill": lambda kernels: run_experts(kernels, PREFILL, "int4"),
+    "mxfp4_decode": lambda kernels: run_experts(kernels, DECODE, "mxfp4"),
+    "mxfp4_prefill": lambda kernels: run_experts(kernels, PREFILL, "mxfp4"),
+    "mxfp4_gpt_oss": lambda kernels: run_experts(kernels, PREFILL, "mxfp4", BF16, 2880, 2880, "gpt_oss"),
+    "untransposed": lambda kernels: [
+        untransposed(kernels, tokens, form) for tokens in (DECODE, PREFILL) for form in ("dense", "fp8", "int4")
+    ],
+    "router": lambda kernels: [router(kernels, tokens) for tokens in (DECODE, PREFILL)],
+    "fp32_prefill": lambda kernels: run_experts(kernels, PREFILL, dtype=FP32),
+    "fp32_quantized": lambda kernels: [run_experts(kernels, tokens, "int4", FP32) for tokens in (DECODE, PREFILL)],
+    "unaligned_decode": lambda kernels: run_experts(kernels, DECODE, hidden=2047, width=767),
+    "unaligned_fp8": lambda kernels: [run_experts(kernels, t, "fp8", BF16, 2047, 767) for t in (DECODE, PREFILL)],
+    "narrow_weight_grads": lambda kernels: [weight_grad(kernels, dtype=FP32), weight_grad(kernels, 1535, 2047)],
+    "activation_grads": lambda kernels: [
+        activation_grad(kernels, Activation(*form))
+        for form in (["gelu"], ["gelu_tanh"], ["relu2"], ["gpt_oss", 7, True])
+    ],
+    "sizes_of_one": lambda kernels: [
+        run_experts(kernels, DECODE, hidden=1, width=1),
+        route(kernels, DECODE, 8, "sigmoid", Groups(8, 8, 1)),
+        kernels.gather_rows(blank(1, 1), ints(1), 1, blank(1, 1)),
+    ],
+}
+
+
+def launches_of(card, *calls):
+    recorder = Recorder(card)
+    for call in calls:
+        call(recorder.kernels)
+    return recorder.launches
+
+
+def check_compiled(card, call):
+    for launch in launches_of(card, call):
+        compiled = compile_for(card, launch)
+        used, ptx, about = resources(compiled), compiled.asm["ptx"], f"{launch.name} {launch.options}"
+        assert compiled.metadata.shared <= card.shared_bytes, about
+        assert used["STACK"] == used["LOCAL"] == 0, f"{about} spills registers: {used}"
+        assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, about
+        replays = launch.name == "route_kernel" and launch.arguments[3] is not None
+        assert ("__assertfail" in ptx) == (launch.name in CHECKS_INDICES or replays), about
+        if launch.options.get("ROWS") == PREFILL_ROWS and launch.options.get("DEPTH", 0) > 16:
+            instruction = {9: "wgmma.mma_async", 10: "tcgen05.mma"}.get(card.capability // 10, "mma.sync")
+            assert instruction in ptx, about
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100"])
+def test_kernels_compile_and_fit(card, name):
+    check_compiled(CARDS[card], CALLS[name])
+
+
+@pytest.mark.parametrize("name", ["dense_decode", "dense_prefill"])
+def test_tiles_fit_a_card_with_little_shared_memory(name):
+    check_compiled(CARDS["sm_89"], CALLS[name])
+
+
+@pytest.mark.skipif(os.environ.get("MOE_HAL_CUDA_ALL_VARIANTS") != "1", reason="run by `make cuda-variants`")
+@pytest.mark.parametrize("name", MORE_CALLS)
+@pytest.mark.parametrize("card", CARDS)
+def test_other_variants_compile_and_fit(card, name):
+    check_compiled(CARDS[card], MORE_CALLS[name])
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_the_calls_reach_every_kernel_and_tiling(card):
+    def reached(calls):
+        launches = launches_of(CARDS[card], *calls.values())
+        return {launch.name for launch in launches}, {launch.tiling for launch in launches} - {None}
+
+    assert reached(CALLS) == (every_kernel(), every_tiling(CARDS[card]))
+
+
+def test_hopper_prefill_loads_by_tma_and_overlaps_its_multiplies():
+    card = CARDS["sm_90"]
+    gemms = [launch for launch in launches_of(card, CALLS["dense_prefill"]) if launch.name == "gemm_kernel"]
+    assert len(gemms) == 2
+    for launch in gemms:
+        compiled = compile_for(card, launch)
+        ptx = compiled.asm["ptx"]
+        assert "serialized" not in assembler_log(compiled)
+        assert "cp.async.bulk.tensor" in ptx
+        assert re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx)
+
+
+def test_the_checks_on_indices_are_in_the_machine_code():
+    card = CARDS["sm_90"]
+    launches = launches_of(card, layout, CALLS["dense_decode"], backward_steps)
+    code = b"".join(compile_for(card, launch).asm["cubin"] for launch in launches if launch.name in CHECKS_INDICES)
+    for words in (b"__assertfail", b"ids: an id must", b"expert_map: a local id", b"slots: a slot", b"offsets: they"):
+        assert words in code
+
+
+def test_a_new_token_count_compiles_nothing_new():
+    def variants(*counts):
+        calls = (router, route, run_experts, permute, aux_loss, lambda k, tokens: weight_grad(k, rows=tokens))
+        recorder = Recorder(CARDS["sm_90"])
+        for tokens in counts:
+            for call in calls:
+                call(recorder.kernels, tokens)
+        return {variant_of(recorder.card, launch) for launch in recorder.launches}
+
+    assert variants(*range(1, 40), 64, 127, 128, 129, 256, 257, 512, 513, 1000, 4096, 65_537) == variants(3, PREFILL)
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("ieee", False), ("tf32", True)])
+def test_fp32_uses_tf32_only_if_torch_does(monkeypatch, setting, expected):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+    card = CARDS["sm_90"]
+    launch = launches_of(card, CALLS["fp32_decode"])[1]
+    assert bool(re.search(r"mma\S*\.tf32", compile_for(card, launch).asm["ptx"])) == expected

@@ -1,0 +1,110 @@
+"""When the backend declines, which device it launches on, and `make gpu-check`."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import moe_hal_cuda
+from moe_hal.conformance.kit.inputs import LAYOUTS
+from moe_hal.errors import BackendUnavailableError
+
+triton = pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A CUDA build of torch with two cards. A test may change their capabilities."""
+    capabilities = [(7, 5), (9, 0)]
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capabilities))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    return capabilities
+
+
+def probe():
+    return moe_hal_cuda.moe_hal_backend().probe()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        (torch, "__version__", "2.10.0+metax3.8.0.7", "MetaX"),
+        (torch, "__version__", "2.10.0+mars3.8.2.2", "MetaX"),
+        (torch.version, "maca", "3.8", "MetaX"),
+        (torch.version, "hip", "7.1", "ROCm"),
+        (torch.version, "cuda", None, "no CUDA"),
+        (moe_hal_cuda, "find_spec", lambda name: None, "moe-hal[cuda]"),
+    ],
+)
+def test_it_declines_with_the_reason(machine, monkeypatch, owner, name, value, reason):
+    assert probe() is None
+    monkeypatch.setattr(owner, name, value, raising=False)
+    assert reason in probe()
+
+
+def test_it_declines_without_a_recent_card(machine):
+    machine.pop()
+    assert "sm_75" in probe()
+    machine.pop()
+    assert "no NVIDIA GPU" in probe()
+
+
+def test_it_declines_an_old_triton(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    with pytest.raises(BackendUnavailableError, match=r"3\.6 or newer, but this is 3\.5\.1"):
+        moe_hal_cuda.moe_hal_backend().load()
+
+
+def test_kernels_launch_with_the_tensors_device_current(machine, monkeypatch):
+    from moe_hal_cuda import gpu
+
+    steps = mock.MagicMock()
+    steps.driver.active.utils.get_device_properties.return_value = {"max_shared_mem": 1000}
+    steps.device.return_value.__exit__.return_value = False
+    monkeypatch.setattr(gpu, "driver", steps.driver)
+    monkeypatch.setattr(gpu, "_gpu", gpu.Gpu)
+    monkeypatch.setattr(torch.cuda, "device", steps.device)
+    with gpu.selected(torch.device("cuda:1")) as target:
+        assert target.card == (90, 1000)
+        assert steps.device.mock_calls == [mock.call(1), mock.call().__enter__()]
+    with pytest.raises(BackendUnavailableError, match="cuda:0 is sm_75"), gpu.selected(torch.device("cuda:0")):
+        pass
+
+
+def test_describing_the_backend_does_not_import_triton():
+    code = (
+        "import sys, moe_hal_cuda; moe_hal_cuda.moe_hal_backend().emulator.probe(); sys.exit('triton' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_offline_install_holds_this_tree_alone_with_its_entry_points(tmp_path):
+    subprocess.run(["make", "gpu-site", f"PYTHON={sys.executable}", f"GPU_SITE={tmp_path}"], cwd=ROOT, check=True)
+    (info,) = tmp_path.glob("*.dist-info")
+    assert "cuda = moe_hal_cuda" in (info / "entry_points.txt").read_text()
+    assert (tmp_path / "moe_hal_cuda/kernels/gemm.py").exists()
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_processes_share_out_the_cases_and_never_pass_with_some_left_out(tmp_path, monkeypatch, in_time):
+    monkeypatch.syspath_prepend(ROOT / "backends/cuda")
+    monkeypatch.setenv("MOE_HAL_EMULATE", "1")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1} if in_time else {0})
+    from conform_in_parallel import conform
+
+    assert conform("test_select_topk_strides", math.inf if in_time else -1, tmp_path / "report.json") == in_time
+    report = json.loads((tmp_path / "report.json").read_text())
+    expected = [f"test_select_topk_strides[{layout}]" for layout in LAYOUTS] if in_time else []
+    assert sorted(case["name"] for case in report["cases"]) == sorted(expected)
+    assert report["objections"] == ([] if in_time else ["time ran out before every case had run"])
