@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from moe_hal import Activation
 from moe_hal.backend import ExpertWeights, Weight
@@ -109,7 +110,7 @@ def assembler_log(compiled):
     """What ptxas says about a kernel for sm_90."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         return subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
 
 

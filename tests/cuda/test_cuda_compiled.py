@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -221,8 +222,10 @@ def test_a_new_token_count_compiles_nothing_new():
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("ieee", False), ("tf32", True)])
-def test_fp32_uses_tf32_only_if_torch_does(monkeypatch, setting, expected):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+def test_fp32_uses_tf32_only_if_torch_does(request, setting, expected):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = setting
     card = CARDS["sm_90"]
     launch = launches_of(card, CALLS["fp32_decode"])[1]
     assert bool(re.search(r"mma\S*\.tf32", compile_for(card, launch).asm["ptx"])) == expected

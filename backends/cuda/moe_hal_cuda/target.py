@@ -7,6 +7,8 @@ COMPILER_OPTIONS = {"enable_fp_fusion": True}
 # The options for a kernel that checks indices. Triton drops `device_assert` unless `debug` is set, and `debug` would
 # also add a check to every integer operation.
 WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
+# The hardware's limit. Given none, ptxas spills from some kernels to make room for one more program.
+ALL_REGISTERS = {"maxnreg": 255}
 
 
 class Card(NamedTuple):

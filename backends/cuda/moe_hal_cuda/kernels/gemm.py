@@ -123,7 +123,7 @@ def _descriptor(matrices: Tensor, *tile: int) -> Any:
 
 @triton.jit(do_not_specialize=["top_k", "row_tiles", "column_tiles", "zero_tail"])
 def gemm_kernel(
-    x: Strided,
+    x: tl.tuple,
     order: tl.tensor,
     top_k: tl.tensor,
     weight: tl.tuple,

@@ -15,7 +15,7 @@ from moe_hal.backend import SortedRoutes, empty
 from moe_hal_cuda.kernels.rows import gather_rows
 from moe_hal_cuda.kernels.schedule import Schedule, list_runs, list_tail
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
-from moe_hal_cuda.target import WITH_ASSERTIONS, Target, ceil_div
+from moe_hal_cuda.target import ALL_REGISTERS, WITH_ASSERTIONS, Target, ceil_div
 
 ONE_LAUNCH_ROUTES = 4096
 _MOST_SPANS = 64
@@ -46,7 +46,8 @@ def sort_routes(
         span_counts = empty((ceil_div(num_routes, span), num_experts), torch.int32, ids.device)
         target.launch(count_kernel, (span_counts.shape[0],), *routes, span_counts, span)
 
-    x, rows, width = (None, None, 0) if copy is None else (*map(strided, copy), copy[0].shape[1])
+    x, rows = (None, None) if copy is None else map(strided, copy)
+    width = 0 if copy is None else copy[0].shape[1]
     copiers = min(max(ceil_div(width, _COPIED_COLUMNS.value), 1), _MOST_COPIERS)
     target.launch(
         sort_kernel,
@@ -56,6 +57,7 @@ def sort_routes(
         *(schedule or (None, 0, 0)),
         *(x, rows, width, ids.shape[1]),
         num_stages=1,
+        **ALL_REGISTERS,
         **WITH_ASSERTIONS,
     )
 

@@ -12,12 +12,10 @@ from moe_hal_cuda import tilings
 from moe_hal_cuda.kernels.gemm import banded_tile
 from moe_hal_cuda.kernels.schedule import check_offsets
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
-from moe_hal_cuda.target import Target, ceil_div
+from moe_hal_cuda.target import ALL_REGISTERS, Target, ceil_div
 from moe_hal_cuda.tilings import is_aligned
 
 _SHORT_RUN = 4
-# The hardware's limit. Given none, ptxas spills from the fp32 kernel to make room for a second program.
-_MOST_REGISTERS = 255
 
 
 def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Tensor, out: Tensor) -> None:
@@ -41,7 +39,7 @@ def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Ten
         DEPTH=tiling.depth,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        maxnreg=_MOST_REGISTERS,
+        **ALL_REGISTERS,
     )
 
 
