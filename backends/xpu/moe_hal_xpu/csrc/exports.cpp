@@ -1,4 +1,4 @@
-// The library's C interface, but for the GEMMs' part of it.
+// The kernels' C interface. That of the GEMMs is in gemm/dispatch.cpp.
 
 #include "experts.h"
 #include "moe_hal/gpu/activation_grad.h"
@@ -6,29 +6,6 @@
 #include "moe_hal/gpu/routing.h"
 
 namespace moe::xpu {
-
-sycl::queue& emulation_queue() {
-  const auto rethrow = [](const sycl::exception_list& errors) {
-    for (const std::exception_ptr& error : errors) std::rethrow_exception(error);
-  };
-  // Never destroyed, since the runtime may be gone before this library's destructors run.
-  static auto* const queue = new sycl::queue(sycl::cpu_selector_v, rethrow, sycl::property::queue::in_order{});
-  return *queue;
-}
-
-std::string& last_error() {
-  thread_local std::string message;
-  return message;
-}
-
-MOE_EXPORT const char* moe_last_error() { return last_error().c_str(); }
-
-MOE_EXPORT int moe_xpu_compiler_version() { return __INTEL_LLVM_COMPILER; }
-
-// The queue's address, or kFailed.
-MOE_EXPORT int64_t moe_xpu_emulation_queue() {
-  return Device::reporting_errors([] { return reinterpret_cast<int64_t>(&emulation_queue()); });
-}
 
 #define MOE_SERVE(kernel, Args, plan)                                                                       \
   MOE_EXPORT int64_t moe_##kernel(const Args* args, const Launch* launch) {                                 \

@@ -36,11 +36,7 @@ void multiply(Product product, Device& device) {
 }
 
 MOE_EXPORT int64_t moe_grouped_gemm(const GroupedGemmArgs* args, const Launch* launch) {
-  return Device::serve(*launch, [&](Scratch&, Device& device) {
-    const Groups groups(args->offsets, args->rows.size[0]);
-    const Epilogue epilogue(args->out.size[1], args->bias, args->out);
-    multiply({args->rows, {}, groups, args->weight, !args->untransposed, epilogue, /*fills_tail=*/true}, device);
-  });
+  return Device::serve(*launch, [&](Scratch&, Device& device) { multiply(product_of(*args), device); });
 }
 
 MOE_EXPORT int64_t moe_grouped_weight_grad(const GroupedWeightGradArgs* args, const Launch* launch) {

@@ -29,6 +29,12 @@ struct Product {
   }
 };
 
+inline Product product_of(const GroupedGemmArgs& args) {
+  const Groups groups(args.offsets, args.rows.size[0]);
+  const Epilogue epilogue(args.out.size[1], args.bias, args.out);
+  return {args.rows, {}, groups, args.weight, !args.untransposed, epilogue, /*fills_tail=*/true};
+}
+
 // Launches the kernel that suits the product.
 void multiply(Product product, Device& device);
 

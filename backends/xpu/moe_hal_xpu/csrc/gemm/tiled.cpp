@@ -14,21 +14,22 @@ class VectorEngine {
 
   MOE_INLINE explicit VectorEngine(const Block&) {}
 
-  MOE_INLINE void add_product(const Block& block, const Panels<Number>& panels, Patch patch) {
+  MOE_INLINE void add_product(const Block& block, Panels<Number>& panels, Patch patch) {
     MOE_KEEP_LOOP
     for (int depth = 0; depth < kTileDepth; depth += kStep) {
+      const uint32_t* const lefts = &panels.left(patch.row, depth);
       float right[kStep][kColumns];
       MOE_UNROLL
       for (int k = 0; k < kStep; k++) {
         MOE_UNROLL
         for (int c = 0; c < kColumns; c++)
-          right[k][c] = Number::decode(panels.right[depth + k][column(block, patch, c)]);
+          right[k][c] = Number::decode(panels.right(column(block, patch, c), depth + k));
       }
       MOE_UNROLL
       for (int r = 0; r < kPatchRows; r++) {
         MOE_UNROLL
         for (int k = 0; k < kStep; k++) {
-          const float left = Number::decode(panels.left[patch.row + r][depth + k]);
+          const float left = Number::decode(lefts[r * Panels<Number>::kLeftWords + k]);
           MOE_UNROLL
           for (int c = 0; c < kColumns; c++) sums_[r][c] = sycl::fma(left, right[k][c], sums_[r][c]);
         }

@@ -16,12 +16,23 @@ static_assert(kTileRows / kPatchRows * (kTileColumns / kPatchColumns) == kSubGro
 
 using TileSums = float[kTileRows][kTileColumns];
 
-// In both panels a word holds neighbours in depth. For 16-bit numbers, that is the layout that XMX units read.
+// In both panels a word holds neighbours in depth, as XMX units want 16-bit numbers. Each matrix that they load is
+// contiguous, so that it takes one message to local memory and not one for each row.
 template <class Number>
 struct Panels {
   static constexpr int kDepthWords = kTileDepth * Number::kBits / 32;
-  uint32_t left[kTileRows][kDepthWords];
-  uint32_t right[kDepthWords][kTileColumns];
+  static constexpr int kLeftWords = 8, kRightColumns = 16;
+  static constexpr int kPadding = 4;  // Starts the right panel's parts in different banks.
+
+  uint32_t left_parts[kDepthWords / kLeftWords][kTileRows][kLeftWords];
+  uint32_t right_parts[kTileColumns / kRightColumns][kDepthWords * kRightColumns + kPadding];
+
+  MOE_INLINE uint32_t& left(uint32_t row, uint32_t word) {
+    return left_parts[word / kLeftWords][row][word % kLeftWords];
+  }
+  MOE_INLINE uint32_t& right(uint32_t column, uint32_t word) {
+    return right_parts[column / kRightColumns][word * kRightColumns + column % kRightColumns];
+  }
 };
 
 struct Patch {
@@ -68,9 +79,10 @@ class Stager {
     run_ = reader_.template fetch<kRun>(row_, column_);
   }
 
-  MOE_INLINE void put(uint32_t* panel) const {
+  MOE_INLINE void put(Panels<Number>& panels) const {
     const Bits bits = is_live_ ? converted() : Bits{};
-    uint32_t* const word = panel + place_ * kPlaceStride + depth_ / Bits::kPerWord * kDepthStride;
+    const int first_word = depth_ / Bits::kPerWord;
+    uint32_t* const word = kIsLeft ? &panels.left(place_, first_word) : &panels.right(place_, first_word);
     if (along_depth_) {
       MOE_UNROLL
       for (int i = 0; i < Bits::kWords; i++) word[i * kDepthStride] = bits.words[i];
@@ -85,7 +97,9 @@ class Stager {
 
  private:
   static constexpr int kRun = kPlaces * kTileDepth / kThreads;
-  static constexpr int kPlaceStride = kIsLeft ? Panels<Number>::kDepthWords : 1, kDepthStride = kIsLeft ? 1 : kPlaces;
+  // In words. A run never leaves its part of the panel.
+  static constexpr int kPlaceStride = kIsLeft ? Panels<Number>::kLeftWords : 1;
+  static constexpr int kDepthStride = kIsLeft ? 1 : Panels<Number>::kRightColumns;
   using Bits = Packed<Number, kRun>;
 
   MOE_INLINE Bits converted() const {
@@ -143,8 +157,8 @@ struct TiledGemm {
     for (int64_t next = tile.depth_begin; next < int64_t{tile.depth_end} + kTileDepth; next += kTileDepth) {
       const bool has_panels = next > tile.depth_begin;
       if (has_panels) {
-        rows.put(shared.panels.left[0]);
-        columns.put(shared.panels.right[0]);
+        rows.put(shared.panels);
+        columns.put(shared.panels);
       }
       block.sync_local();
       if (next < tile.depth_end) {

@@ -33,13 +33,13 @@ class XmxEngine {
       Right right[kAcross];
       MOE_UNROLL
       for (int r = 0; r < kDown; r++) {
-        matrix::joint_matrix_load(lanes, left[r], local<Element>(&panels.left[patch.row + r * kXmxRows][word]),
-                                  kTileDepth);
+        const auto from = local<Element>(&panels.left(patch.row + r * kXmxRows, word));
+        matrix::joint_matrix_load(lanes, left[r], from, kXmxDepth);
       }
       MOE_UNROLL
       for (int c = 0; c < kAcross; c++) {
-        const auto from = local<Element>(&panels.right[word][patch.column + c * kXmxColumns]);
-        matrix::joint_matrix_load(lanes, right[c], from, 2 * kTileColumns);
+        const auto from = local<Element>(&panels.right(patch.column + c * kXmxColumns, word));
+        matrix::joint_matrix_load(lanes, right[c], from, 2 * kXmxColumns);
       }
       for_each_sum([&](int r, int c) { matrix::joint_matrix_mad(lanes, sums_[r][c], left[r], right[c], sums_[r][c]); });
     }
@@ -53,6 +53,7 @@ class XmxEngine {
   }
 
  private:
+  static_assert(2 * Panels<Number>::kLeftWords == kXmxDepth && Panels<Number>::kRightColumns == kXmxColumns);
   static constexpr int kDown = kPatchRows / kXmxRows, kAcross = kPatchColumns / kXmxColumns;
   using Left =
       matrix::joint_matrix<sycl::sub_group, Element, matrix::use::a, kXmxRows, kXmxDepth, matrix::layout::row_major>;
