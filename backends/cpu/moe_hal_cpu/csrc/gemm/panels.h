@@ -11,15 +11,6 @@ namespace moe::cpu {
 
 constexpr int kPanelVectors = kBlockSteps * kTileVectors;
 
-// Copies what there is of a square into a zeroed one.
-__attribute__((noinline)) inline void pad_square(const char* from, int64_t stride, int64_t rows, int64_t bytes,
-                                                 Words* square) {
-  std::fill_n(square, kLanes, Words{});
-  for (int64_t row = 0; row < std::min<int64_t>(rows, kLanes); row++) {
-    std::memcpy(square + row, from + row * stride, std::min<int64_t>(bytes, kVectorBytes));
-  }
-}
-
 template <class Codes>
 MOE_INLINE void transpose_square(const char* from, int64_t stride, Words* to) {
   if constexpr (Codes::kSteps == 1) return load_transposed(from, stride, to, kTileVectors);
@@ -33,19 +24,37 @@ MOE_INLINE void transpose_square(const char* from, int64_t stride, Words* to) {
   }
 }
 
-// Transposes and decodes the words of up to kTileColumns rows, `bytes` of each. What a square lacks reads as zero.
+// A square at an edge of the matrix. What it lacks reads as zero.
+template <class Codes>
+__attribute__((noinline)) void transpose_edge(const char* from, int64_t stride, int64_t rows, int64_t bytes,
+                                              Words* to) {
+  Words padded[kLanes] = {};
+  for (int64_t row = 0; row < std::min<int64_t>(rows, kLanes); row++) {
+    std::memcpy(padded + row, from + row * stride, std::min<int64_t>(bytes, kVectorBytes));
+  }
+  transpose_square<Codes>(reinterpret_cast<char*>(padded), kVectorBytes, to);
+}
+
+// How often transposing this many bytes of each row ticks the prefetcher.
+constexpr int64_t transposing_ticks(int64_t bytes) { return kTileVectors * bytes / kCacheLine; }
+
+// Transposes and decodes the words of up to kTileColumns rows, `bytes` of each.
 template <class Codes>
 void transpose_words(const char* from, int64_t stride, int64_t rows, int64_t bytes, Words* panel, Prefetcher& ahead) {
+  constexpr int kSquareVectors = kLanes * Codes::kSteps * kTileVectors;
   for (int v = 0; v < kTileVectors; v++, rows -= kLanes) {
-    const char* const first = rows > 0 ? from + v * kLanes * stride : from;
+    const char* square = rows > 0 ? from + v * kLanes * stride : from;
+    const char *const end = square + bytes, *const whole_end = square + (rows < kLanes ? 0 : bytes & -kCacheLine);
     Words* to = panel + v;
-    for (int64_t byte = 0; byte < bytes; byte += kVectorBytes, to += kLanes * Codes::kSteps * kTileVectors) {
+    while (square < whole_end) {
       ahead.tick();
-      Words padded[kLanes];
-      const bool whole = rows >= kLanes && byte + kVectorBytes <= bytes;
-      if (!whole) pad_square(first + byte, stride, rows, bytes - byte, padded);
-      transpose_square<Codes>(whole ? first + byte : reinterpret_cast<char*>(padded), whole ? stride : kVectorBytes,
-                              to);
+      MOE_UNROLL
+      for (int i = 0; i < kCacheLine / kVectorBytes; i++, square += kVectorBytes, to += kSquareVectors) {
+        transpose_square<Codes>(square, stride, to);
+      }
+    }
+    for (; square < end; square += kVectorBytes, to += kSquareVectors) {
+      transpose_edge<Codes>(square, stride, rows, end - square, to);
     }
   }
 }

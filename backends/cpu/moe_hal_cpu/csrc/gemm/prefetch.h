@@ -1,4 +1,4 @@
-// Fetches the next slab of weights into the L2 cache, in address order and at an even pace, while this one is
+// Fetches the next slab of weights into the cache, in address order and at an even pace, while this one is
 // multiplied. Panels read across many rows at once, a pattern that hardware prefetchers follow badly.
 #pragma once
 
@@ -29,7 +29,7 @@ class Prefetcher {
         credit = rate_ = 0;
         break;
       }
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(next));
     }
     credit_ = credit;
     next_ = next;

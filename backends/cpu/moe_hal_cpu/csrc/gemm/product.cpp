@@ -87,7 +87,7 @@ class Multiplication {
   template <class Single>
   void run_quantized(Single) {
     using Codes = std::conditional_t<Math::kValues == 2, InPairs<Single>, Single>;
-    const int64_t ticks = kTileVectors * kBlockSteps / Codes::kSteps / kLanes + (rows_ > kFewRows) * kBlockChunks;
+    const int64_t ticks = transposing_ticks(4 * kBlockSteps / Codes::kSteps) + (rows_ > kFewRows) * kBlockChunks;
     for_blocks<kBlockDepth>(ticks, [&](Range tile, Range depth, Block block) {
       transpose<Plain, Codes>(tile, depth, space_.spare);
       block.panel = space_.spare;
@@ -101,7 +101,7 @@ class Multiplication {
   void run_dense() {
     const bool whole = strip_.columns.size() % kStreams == 0 && matrix_.bytes_for(matrix_.columns) % kVectorBytes == 0;
     if (whole && rows_ <= kMostStreamedRows<Codes>) return run_streamed<Codes>();
-    for_blocks<kDenseDepth>(kTileVectors * kBlockSteps / Codes::kSteps / kLanes,
+    for_blocks<kDenseDepth>(transposing_ticks(4 * kBlockSteps / Codes::kSteps),
                             [&](Range tile, Range depth, Block block) {
                               transpose<Codes, Plain>(tile, depth, space_.panel);
                               multiply_block<Math, Plain>(block, rows_, nullptr, ahead_);
