@@ -1,4 +1,4 @@
-"""Follows docs/writing-a-backend.md in a scratch environment that has moe_hal installed from its wheel."""
+"""moe_hal installed from its wheel, away from the checkout, with the plugin that docs/writing-a-backend.md builds."""
 
 import os
 import re
@@ -120,3 +120,18 @@ def test_the_name_works_in_generate(scratch, tmp_path):
 def test_the_name_works_in_bench(scratch):
     options = ["--preset", "32,16,4,2", "--tokens", "2", "--seconds", "0"]
     assert "example (embedding_bag" in scratch.run("moe-hal", "bench", "--device", "example", *options)
+
+
+def test_the_wheel_holds_every_backend_s_sources(scratch):
+    (site_packages,) = scratch.environment.glob("lib/python*/site-packages")
+    for package in (ROOT / "moe_hal", *ROOT.glob("backends/*/moe_hal_*")):
+        files = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+        assert [path for path in files if not (site_packages / path.relative_to(package.parent)).exists()] == []
+
+
+def test_the_cpu_backend_works_from_the_wheel(scratch, tmp_path):
+    save_tiny_model(tmp_path)
+    assert "backend: cpu" in scratch.run(
+        "moe-hal", "generate", "--model", tmp_path, "--prompt", "Hi", "--max-new-tokens", "2"
+    )
+    assert "PASS" in scratch.run("moe-hal", "conform", "--device", "cpu", "--size", "small", "-k", "test_experts")
