@@ -81,8 +81,9 @@ struct AlongDepth {
     for (int line = 0; line < kLines; line++) {
       rows[line] = reader.row(part.rows.expert, lesser(frame.column(part, share.first_line + line), frame.width() - 1));
     }
+    const int32_t depth = frame.depth();
     MOE_KEEP_LOOP
-    for (int32_t at = share.sharer * kRun; at < frame.depth(); at += share.sharers * kRun) {
+    for (int32_t at = share.sharer * kRun; at < depth; at += share.sharers * kRun) {
       typename Reader::template Run<kRun> runs[kLines] = {};
       MOE_UNROLL
       for (int line = 0; line < kLines; line++) {
@@ -119,8 +120,9 @@ struct AcrossDepth {
     const InputRows input(frame, part.rows, input_dtype<Number>(frame));
     const int32_t column = lesser(frame.column(part, share.first_line), frame.width() - kLines);
     const auto* const top = data.as<typename Number::Unit>() + offset_of(data, part.rows.expert, 0, column);
+    const int32_t depth = frame.depth();
     MOE_KEEP_LOOP
-    for (int32_t at = share.sharer * kCount; at < frame.depth(); at += share.sharers * kCount) {
+    for (int32_t at = share.sharer * kCount; at < depth; at += share.sharers * kCount) {
       float weights[kLines][kCount];
       MOE_UNROLL
       for (int i = 0; i < kCount; i++) {
