@@ -100,7 +100,6 @@ def bench(
         title = ", ".join([subject, dtype.value, *["forward plus backward"] * backward, *["skewed routing"] * skewed])
         out.print(f"{title}\n", soft_wrap=True)
         torch.manual_seed(0)
-        results: Sequence[Any]
         if model is not None:
             results = _time_model(model, new_tokens, settings)
         else:
@@ -125,7 +124,7 @@ def bench(
             draw_chart(list(results), f"{title}; {where}", chart)
 
 
-def _time_layer(settings: LayerSettings) -> Sequence[object]:
+def _time_layer(settings: LayerSettings) -> Sequence[Any]:
     with _progress() as progress:
         results = bench_layer(settings, progress)
     bench_tables.show_layer(results)
@@ -134,14 +133,14 @@ def _time_layer(settings: LayerSettings) -> Sequence[object]:
     return results
 
 
-def _time_operators(settings: LayerSettings) -> Sequence[object]:
+def _time_operators(settings: LayerSettings) -> Sequence[Any]:
     with _progress() as progress:
         results = bench_operators(settings, progress)
     bench_tables.show_operators(results)
     return results
 
 
-def _measure_memory(settings: LayerSettings) -> Sequence[object]:
+def _measure_memory(settings: LayerSettings) -> Sequence[Any]:
     layer, (tokens,), formats = settings.layer, settings.tokens, settings.formats or ["dense"]
     with _progress() as progress:
         results = bench_memory(layer, tokens, settings.dtype, settings.device, formats, settings.group_size, progress)
@@ -149,7 +148,7 @@ def _measure_memory(settings: LayerSettings) -> Sequence[object]:
     return results
 
 
-def _time_model(name: str, new_tokens: int, settings: LayerSettings) -> Sequence[object]:
+def _time_model(name: str, new_tokens: int, settings: LayerSettings) -> Sequence[Any]:
     require_transformers("moe-hal bench --model")
     from moe_hal.bench.model import bench_model
 

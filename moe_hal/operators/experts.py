@@ -11,7 +11,7 @@ from moe_hal.torch_ops.experts import apply_experts
 from moe_hal.torch_ops.gemm import multiply
 from moe_hal.torch_ops.library import autocasting
 from moe_hal.weights.formats import QuantizedWeight
-from moe_hal.weights.operand import Weight
+from moe_hal.weights.operand import Weight, shape_of
 
 
 def grouped_gemm(
@@ -36,7 +36,7 @@ def grouped_gemm(
     checks.check_fits_int32("rows", rows.shape[0], "rows")
     rows = _autocast(rows)
     operand = _as_operand("weight", weight, "[E, out, in]", (None, None, rows.shape[1]), rows)
-    offsets = checks.as_indices("offsets", offsets, "[E]", operand.shape[:1], rows)
+    offsets = checks.as_indices("offsets", offsets, "[E]", shape_of(operand)[:1], rows)
     bias = _as_bias("bias", bias, "[E, out]", operand, rows)
     wide = out_dtype is not None and out_dtype != rows.dtype
     if wide and (out_dtype != torch.float32 or rows.dtype == torch.float64):
@@ -75,7 +75,7 @@ def fused_experts(
     tokens, hidden = x.shape
     activation = as_activation(activation)
     down = _as_operand("w2", w2, "[E, H, I]", (None, hidden, None), x)
-    num_experts, _, width = down.shape
+    num_experts, _, width = shape_of(down)
     legend = "[E, 2I, H]" if activation.gated else "[E, I, H]"
     up = _as_operand("w13", w13, legend, (num_experts, activation.projections * width, hidden), x)
     b13 = _as_bias("b13", b13, "[E, 2I]" if activation.gated else "[E, I]", up, x)
@@ -102,7 +102,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 def _as_operand(name: str, weight: Tensor | QuantizedWeight, legend: str, sizes: checks.Sizes, x: Tensor) -> Weight:
     if isinstance(weight, QuantizedWeight):
         operand = weight.operand()
-        checks.check_shape(name, operand.shape, legend, sizes)
+        checks.check_shape(name, shape_of(operand), legend, sizes)
         checks.check_tensor(name, operand.data, legend, (None, None, None), x)
         if torch.is_grad_enabled() and operand.scale is not None:
             # Codes and scales are frozen, even if they came from parameters.
@@ -120,5 +120,5 @@ def _as_operand(name: str, weight: Tensor | QuantizedWeight, legend: str, sizes:
 def _as_bias(name: str, bias: Tensor | None, legend: str, weight: Weight, x: Tensor) -> Tensor | None:
     if bias is None:
         return None
-    checks.check_floats(name, bias, legend, weight.shape[:2], x)
+    checks.check_floats(name, bias, legend, shape_of(weight)[:2], x)
     return bias.float() if bias.dtype == torch.float64 and x.dtype != torch.float64 else bias

@@ -49,7 +49,7 @@ def align(
     ids = checks.as_ids("ids", ids, "[T, K]", (None, None))
     expert_map = _as_expert_map(expert_map, num_experts, ids)
     checks.check_count("block_size", block_size)
-    capacity = ops.aligned_blocks(ids.numel(), num_experts, block_size) * block_size
+    capacity = ops.aligned_blocks(ids.numel(), min(num_experts, ids.numel()), block_size) * block_size
     checks.check_fits_int32("block_size", capacity, "padded routes")
     return Alignment(*ops.align(ids, expert_map, num_experts, block_size, checks.device_name(device)))
 

@@ -16,14 +16,13 @@ from moe_hal.torch_ops.library import define, differentiate
 Tensors = tuple[Tensor, ...]
 
 
-def aligned_blocks(num_routes: int, num_experts: int, block_size: int) -> int:
-    """How many blocks the routes can need, when every expert that has any pads its last block."""
-    padding: int = torch.sym_min(num_experts, num_routes) * (block_size - 1)
-    return (num_routes + padding + block_size - 1) // block_size
+def aligned_blocks(num_routes: int, busy_experts: int, block_size: int) -> int:
+    """How many blocks the routes can need, when each expert that has any pads its last block."""
+    return (num_routes + (busy_experts + 1) * (block_size - 1)) // block_size
 
 
 def _align_outputs(ids: Tensor, expert_map: object, num_experts: int, block_size: int) -> Tensors:
-    blocks = aligned_blocks(ids.numel(), num_experts, block_size)
+    blocks = aligned_blocks(ids.numel(), torch.sym_min(num_experts, ids.numel()), block_size)
     return tuple(empty((size,), torch.int32, ids.device) for size in (blocks * block_size, blocks, 1))
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from moe_hal.weights.operand import Weight
+from moe_hal.weights.operand import Weight, shape_of
 
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INT4_GROUP_SIZES = (32, 64, 128, 256)
@@ -35,7 +35,7 @@ class QuantizedWeight(ABC):
     @property
     def shape(self) -> torch.Size:
         """[E, out, in], counted in elements."""
-        return torch.Size(self.operand().shape)
+        return torch.Size(shape_of(self.operand()))
 
     @property
     def device(self) -> torch.device:

@@ -39,8 +39,7 @@ class Weight(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         """E, out and in, counted in elements."""
-        experts, rows, stored = self.data.shape
-        return experts, rows, stored * 2 if self.format in ("int4", "mxfp4") else stored
+        return shape_of(self)
 
     def expert(self, index: int, dtype: torch.dtype) -> Tensor:
         """One expert's [out, in] values, computed in fp32 or wider and then given as `dtype`."""
@@ -69,3 +68,9 @@ class Weight(NamedTuple):
         column_block = torch.arange(columns, device=grid.device) // self.block_columns
         runs = grid.reshape(self.parts, grid.shape[0] // self.parts, grid.shape[1])
         return runs[:, row_block].flatten(0, 1)[:, column_block]
+
+
+def shape_of(weight: Weight) -> tuple[int, int, int]:
+    """`weight.shape`, for code that is compiled: torch 2.10 cannot trace a named tuple's properties."""
+    experts, rows, stored = weight.data.shape
+    return experts, rows, stored * 2 if weight.format in ("int4", "mxfp4") else stored
