@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_hal_cuda.target import Card
+from moe_hal_cuda.target import ALL_REGISTERS, Card
 
 DECODE_ROWS = 16
 PREFILL_ROWS = 128
@@ -24,6 +24,9 @@ class Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+
+    def launch_options(self) -> dict[str, int]:
+        return dict(zip(("ROWS", "COLUMNS", "DEPTH", "num_warps", "num_stages"), self, strict=True)) | ALL_REGISTERS
 
 
 def tile_rows(num_rows: int, num_experts: int) -> int:

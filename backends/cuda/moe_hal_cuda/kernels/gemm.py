@@ -90,11 +90,7 @@ def multiply(
         HALVES=halves,
         INTERLEAVED=interleaved,
         PRECISION=tilings.dot_precision(rows.dtype),
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        DEPTH=tiling.depth,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        **tiling.launch_options(),
     )
 
 
