@@ -45,7 +45,8 @@ template <class Sums, class Left, class Right>
 void plain_mad(sub_group lanes, Sums& result, const Left& left, const Right& right, const Sums& before) {
   for (size_t row = 0; row < Left::rows; row++) {
     float sum = before.sums[row];
-    for (size_t k = 0; k < Left::columns; k++) sum += left.at(row, k) * right.at(k, lanes.get_local_linear_id());
+    MOE_KEEP_LOOP  // Unrolled, it takes the CPU device several times as long to compile.
+        for (size_t k = 0; k < Left::columns; k++) sum += left.at(row, k) * right.at(k, lanes.get_local_linear_id());
     result.sums[row] = sum;
   }
 }
