@@ -71,7 +71,9 @@ def test_a_rank_allocates_only_its_share_and_starts_as_one_process_would(plan):
     assert held_bytes(sharded_copy(plain, plan)) == share
 
     with LargestAllocation() as seen:
-        layer = shard_experts(MoE(H, 32, 16, 2, device="meta"), world_mesh(), PLANS[plan]).to_empty(device="cpu")
+        with torch.device("meta"):
+            layer = MoE(H, 32, 16, 2, device="cpu")
+        shard_experts(layer, world_mesh(), PLANS[plan]).to_empty(device="cpu")
         torch.manual_seed(0)
         layer.router.reset_parameters()
         layer.experts.reset_parameters()

@@ -24,7 +24,8 @@ class MoE(nn.Module):
         expert_bias: Give the experts' GEMMs biases.
         num_shared_experts: How many shared experts there are. They run as one wide expert.
         shared_intermediate_size: The width of each; `intermediate_size` if left out.
-        device: The backend. The parameters are created on its torch device.
+        device: The backend. The parameters are created on its torch device, except under
+            `with torch.device("meta")`.
 
     Attributes:
         token_groups: The names of the process groups whose ranks divide the batch, once `shard_experts` has said.

@@ -21,4 +21,6 @@ def place(device: Device) -> Placement:
         return Placement(torch.device("meta"), None)
     backend = get_backend(device)
     follows_tensors = backend.device.type in (backend.name, str(device).partition(":")[0])
-    return Placement(None if backend.serves_any_device else backend.device, None if follows_tensors else backend.name)
+    # Under `with torch.device("meta")`, a layer keeps its backend and allocates nothing.
+    by_default = backend.serves_any_device or torch.get_default_device().type == "meta"
+    return Placement(None if by_default else backend.device, None if follows_tensors else backend.name)

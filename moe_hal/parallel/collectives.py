@@ -27,19 +27,22 @@ class Ranks(NamedTuple):
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
     """Sends the next `sent[r]` rows to each rank r, and gives the `received[r]` rows from each."""
-    result: Tensor = _AllToAll.apply(rows, sent, received, group)
-    return result
+    return apply(_AllToAll, rows, sent, received, group)
 
 
 def sum_parts(part: Tensor, group: str) -> Tensor:
     """The sum of the ranks' parts. All go on alike with it, so each already has its whole gradient."""
-    result: Tensor = _SumParts.apply(part, group) if _is_tracked(part) else sum_over_ranks(part, (group,))
-    return result
+    return apply(_SumParts, part, group) if _is_tracked(part) else sum_over_ranks(part, (group,))
 
 
 def used_in_parts(whole: Tensor, group: str) -> Tensor:
     """Marks a tensor that is the same on all ranks as an input to their parts, so that its gradients are summed."""
-    result: Tensor = _UsedInParts.apply(whole, group) if _is_tracked(whole) else whole
+    return apply(_UsedInParts, whole, group) if _is_tracked(whole) else whole
+
+
+def apply(function: Any, *arguments: object) -> Tensor:
+    """`Function.apply`, which has no annotations."""
+    result: Tensor = function.apply(*arguments)
     return result
 
 

@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
         """A contiguous copy, which does not keep the whole alive."""
-        runs = whole.unflatten(self.dim, (self.runs, sum(self.sizes)))
+        runs: Tensor = whole.unflatten(self.dim, (self.runs, sum(self.sizes)))
         mine = runs.narrow(self.dim + 1, sum(self.sizes[:rank]), self.sizes[rank])
         return mine.clone(memory_format=torch.contiguous_format).flatten(self.dim, self.dim + 1)
 

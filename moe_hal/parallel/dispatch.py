@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.operators.checks import INT32_MAX
-from moe_hal.parallel.collectives import Ranks, all_to_all
+from moe_hal.parallel.collectives import Ranks, all_to_all, apply
 from moe_hal.torch_ops.counting import count_routes
 from moe_hal.torch_ops.layout import combine, gather_rows, sort_routes
 from moe_hal.torch_ops.library import autocasting
@@ -71,19 +71,18 @@ def dispatch_and_combine(
     order, slots = _select(destinations, None, ranks.size, sum(sent), device)
     # Ids travel as floats beside their weights, which saves a collective. fp32 is exact up to 2^24.
     routing = torch.stack((weights, ids.to(weights.dtype)), dim=2).flatten(1)
-    guests = all_to_all(_Spread.apply(x, order, slots, device), sent, received, ranks.group)
-    routing = all_to_all(_Spread.apply(routing, order, slots, device), sent, received, ranks.group)
+    guests = all_to_all(apply(_Spread, x, order, slots, device), sent, received, ranks.group)
+    routing = all_to_all(apply(_Spread, routing, order, slots, device), sent, received, ranks.group)
 
     routing = routing.view(sum(received) * top_k, 2)
     guest_ids = routing.detach()[:, 1].int().view(sum(received), top_k)
     route_order, route_slots = _select(guest_ids, expert_map, experts_per_rank, routes, device)
-    rows = _Spread.apply(guests, route_order, route_slots, device)
-    routing = _Spread.apply(routing, route_order, route_slots.view(sum(received) * top_k, 1), device)
+    rows = apply(_Spread, guests, route_order, route_slots, device)
+    routing = apply(_Spread, routing, route_order, route_slots.view(sum(received) * top_k, 1), device)
     rows = local_experts(rows, routing[:, :1], routing.detach()[:, 1:].int())
-    guests = _Collect.apply(rows, route_order, route_slots, device)
+    guests = apply(_Collect, rows, route_order, route_slots, device)
 
-    result: Tensor = _Collect.apply(all_to_all(guests, received, sent, ranks.group), order, slots, device)
-    return result
+    return apply(_Collect, all_to_all(guests, received, sent, ranks.group), order, slots, device)
 
 
 def _signature(x: Tensor, weights: Tensor) -> int:

@@ -58,8 +58,8 @@ class ShardedExperts(nn.Module):
             per_rank, tokens = self.cut.b13.sizes[0], plan.static_tokens
             fixed = balanced_traffic(tokens, top_k, self.num_experts, per_rank, self.ranks) if tokens else None
             self.dispatch = Dispatch(self.ranks, per_rank, fixed, device_name(self.backend))
-        self.register_state_dict_post_hook(_save_by_experts)
-        self.register_load_state_dict_post_hook(_follow_weights)
+        self.register_state_dict_post_hook(_save_by_experts)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(_follow_weights)  # type: ignore[no-untyped-call]
         self.train(whole.training)
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
@@ -184,7 +184,7 @@ class ShardedExperts(nn.Module):
             self.expert_map = cuts.expert_map(self.cut.b13.sizes, self.ranks.rank, self.w13.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ShardedExperts":
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._map_experts()  # `to_empty` has wiped it, and `type` cast it.
         return self
 

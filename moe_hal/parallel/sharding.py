@@ -42,7 +42,7 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
     if not layers:
         raise ValueError(
             f"{type(model).__name__} holds no moe_hal.MoE layer; for a model from transformers, use "
-            "moe_hal.integrations.transformers.load_sharded"
+            "moe_hal.integrations.transformers.sharding.load_sharded"
         )
     static_tokens = plan.static_tokens if isinstance(plan, AllToAll) else None
     if static_tokens and not all(layer.router.balanced for layer in layers.values()):
