@@ -1,5 +1,7 @@
 """`moe-hal generate`."""
 
+import os
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from typing import Annotated, Any
 
@@ -36,6 +38,8 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy; more samples.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
+    ep: Annotated[int, typer.Option(min=1, help="Under torchrun: give each of this many ranks whole experts.")] = 1,
+    tp: Annotated[int, typer.Option(min=1, help="Under torchrun: give each a slice of every expert.")] = 1,
 ) -> None:
     """Answer a prompt with a pretrained model whose experts run on moe_hal."""
     if not prompt:
@@ -43,6 +47,7 @@ def generate(
     if quantize is None and (group_size is not None or zero_points):
         fail("--group-size and --zero-points need --quantize")
     recipe = {"format": quantize.value, "group_size": group_size, "zero_points": zero_points} if quantize else None
+    split = _split(ep, tp)
     require_transformers("moe-hal generate")
     # Imported here, since transformers is optional and takes seconds to import.
     from transformers import TextStreamer
@@ -51,10 +56,10 @@ def generate(
     from moe_hal.integrations.transformers.generation import timed_generate
     from moe_hal.integrations.transformers.loading import load_model
 
-    with reporting_errors():
+    with reporting_errors(), _joined(device, split) as place:
         backend = get_backend(device)
         register(device)
-        network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, backend.device, recipe)
+        network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, place, recipe, split)
         ids = _encode(tokenizer, prompt, chat)
         if not ids:
             fail(f"the tokenizer of {model!r} gives no tokens for this prompt; check that its files are there")
@@ -63,15 +68,44 @@ def generate(
         streamer = TextStreamer(
             tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        result = timed_generate(network, ids, streamer=streamer, max_new_tokens=max_new_tokens, **sampling)
+        # All ranks have the same logits and the same seed, so they find the same tokens. One speaks for them.
+        speaks = split is None or torch.distributed.get_rank() == 0
+        result = timed_generate(
+            network, ids, streamer=streamer if speaks else None, max_new_tokens=max_new_tokens, **sampling
+        )
 
+    if not speaks:
+        return
     out.print()
     out.print(f"prefill: {result.prompt_length} tokens, {result.prefill_rate:.1f} tokens/s")
     if result.decode_rate is not None:
         out.print(f"decode:  {len(result.tokens) - 1} tokens, {result.decode_rate:.1f} tokens/s")
     sizes = (f"{kind}, {size / 2**20:.1f} MiB" for kind, size in expert_bytes(network).items())
-    out.print(f"experts: {'; '.join(sizes)}")
+    out.print(f"experts: {'; '.join(sizes)}{f' on the first of {ep * tp} ranks' if split else ''}")
     out.print(f"backend: {describe(backend)}, {str(network.dtype).removeprefix('torch.')}", soft_wrap=True)
+
+
+def _split(ep: int, tp: int) -> str | None:
+    """How the ranks divide the experts, or None for one process."""
+    ranks = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
+    if ep > 1 and tp > 1:
+        fail("--ep and --tp are two ways to divide the same experts; pass one")
+    if ep * tp == 1 and ranks > 1:
+        fail(f"torchrun started {ranks} ranks; say how they divide the experts, with --ep {ranks} or --tp {ranks}")
+    if ep * tp != ranks:
+        fail(
+            f"--{'ep' if ep > 1 else 'tp'} {ep * tp} needs that many ranks, but has {ranks}; start it with: "
+            f"torchrun --nproc-per-node {ep * tp} -m moe_hal generate ..."
+        )
+    return None if ranks == 1 else "experts" if ep > 1 else "width"
+
+
+def _joined(device: str | None, split: str | None) -> AbstractContextManager[torch.device]:
+    if split is None:
+        return nullcontext(get_backend(device).device)
+    from moe_hal.parallel import join_ranks  # It takes a second to import.
+
+    return join_ranks(device)
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:

@@ -1,10 +1,12 @@
 """Loads other libraries' quantised checkpoints with their experts still quantised, on any device.
 
 transformers' own loaders turn these into floats unless they find a GPU and its kernels. So we take the experts out of
-the checkpoint, and give it the rest as floats.
+the checkpoint, and give it the rest as floats. Sharding does the same with a float checkpoint.
 """
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,8 @@ from moe_hal.weights.checkpoint import layouts_for, split_checkpoint
 from moe_hal.weights.formats import Fp8Weight, Mxfp4Weight, QuantizedWeight
 
 Pending = Callable[[], QuantizedWeight]
+# A checkpoint's key gives the parameter that it feeds; and if it is converted, the converter and the matching pattern.
+Locator = Callable[[str], tuple[str, Any, str | None]]
 
 
 def load_quantized(name: str | Path, *, dtype: torch.dtype | None = None) -> Any:
@@ -47,30 +51,49 @@ def load_quantized(name: str | Path, *, dtype: torch.dtype | None = None) -> Any
         ValueError: The checkpoint is not quantised, is incomplete, or holds what cannot be converted exactly.
     """
     name = str(name)
+    if quantization_settings(AutoConfig.from_pretrained(name, trust_remote_code=False)) is None:
+        raise ValueError(f"{name!r} has no quantization_config; load it with from_pretrained, then quantize_experts")
+    model, experts = load_but_experts(name, dtype)
+    matrices = expert_matrices(model)
+    for key, read in experts.items():
+        matrices[key].install(read())
+    adopt(model)
+    return model
+
+
+def load_but_experts(name: str, dtype: torch.dtype | None) -> tuple[Any, dict[str, Callable[[], Any]]]:
+    """A model with blanks for its expert matrices, and by name, the calls that read them as [E, out, in].
+
+    Our own quantised checkpoints need no blanks, since their experts stay mapped.
+    """
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     settings = quantization_settings(config)
-    if settings is None:
-        raise ValueError(f"{name!r} has no quantization_config; load it with from_pretrained, then quantize_experts")
-    dtype = dtype or config.dtype or torch.bfloat16
-    if settings.get("quant_method") == QUANT_METHOD:
-        return load_whole(AutoModelForCausalLM, name, dtype=dtype)
+    dtype = dtype or config.dtype
+    if settings and settings.get("quant_method") == QUANT_METHOD:
+        return load_whole(AutoModelForCausalLM, name, dtype=dtype or torch.bfloat16), {}
 
-    layouts = layouts_for(settings)
+    layouts = None if settings is None else layouts_for(settings)
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    state_dict, quantized = split_checkpoint(_read_tensors(name), layouts)
-    experts = _take_experts(skeleton, quantized, state_dict, dtype)
+    state_dict = _read_tensors(name)
+    experts: dict[str, Callable[[], Any]]
+    if layouts is None:
+        dtype = dtype or next(tensor.dtype for tensor in state_dict.values() if tensor.is_floating_point())
+        experts = _take_float_experts(skeleton, state_dict)
+    else:
+        dtype = dtype or torch.bfloat16
+        state_dict, quantized = split_checkpoint(state_dict, layouts)
+        experts = _take_experts(skeleton, quantized, state_dict, dtype)
+    for key in experts:
+        # It has the shape that transformers expects, and takes no memory.
+        state_dict[key] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(key).shape)
 
     options = {"config": skeleton.config, "generation_config": _generation_config(name, skeleton)}
     model = load_whole(type(skeleton), None, state_dict=state_dict, dtype=dtype, **options)
     model.config.name_or_path = model.name_or_path = name
-    matrices = expert_matrices(model)
-    for key, weight in experts.items():
-        matrices[key].install(weight)
-    adopt(model)
-    return model
+    return model, experts
 
 
 def quantization_settings(config: Any) -> dict[str, Any] | None:
@@ -109,35 +132,62 @@ def _fetch(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
-def _take_experts(
-    skeleton: Any, quantized: dict[str, Pending], state_dict: dict[str, Tensor], dtype: torch.dtype
-) -> dict[str, QuantizedWeight]:
-    """The experts' weights by parameter name. Every other quantised matrix goes into `state_dict`, as floats."""
-    transforms = get_model_conversion_mapping(skeleton)
+def _locator(skeleton: Any) -> Locator:
+    transforms, parameters = get_model_conversion_mapping(skeleton), skeleton.state_dict()
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    parameters, matrices = skeleton.state_dict(), expert_matrices(skeleton)
+
+    def locate(key: str) -> tuple[str, Any, str | None]:
+        target, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, parameters)
+        if target not in parameters and key in parameters:
+            return key, None, None
+        return target, None if pattern is None else by_pattern[pattern], pattern
+
+    return locate
+
+
+def _take_float_experts(skeleton: Any, state_dict: dict[str, Tensor]) -> dict[str, Callable[[], Any]]:
+    """Moves the experts' tensors out of `state_dict`, into calls that convert them as transformers would."""
+    locate, matrices = _locator(skeleton), expert_matrices(skeleton)
+    sources: dict[str, list[tuple[str, Any, str | None, Tensor]]] = {}
+    for key in sorted(state_dict, key=dot_natural_key):
+        target, converter, pattern = locate(key)
+        if target in matrices and (converter is None or len(converter.target_patterns) == 1):
+            sources.setdefault(target, []).append((key, converter, pattern, state_dict.pop(key)))
+
+    def read(target: str) -> Tensor:
+        found = sources.pop(target)
+        _, converter, _, weight = found[0]
+        if converter is not None:
+            converter = copy.deepcopy(converter)  # It serves every layer, and keeps what it is given.
+            for key, _, pattern, tensor in found:
+                converter.add_tensor(target, key, pattern, tensor)
+            weight = converter.convert(target, model=skeleton, config=skeleton.config)[target]
+            weight = weight[0] if isinstance(weight, list) else weight
+        check_shape(target, weight.shape, "of the config's experts", matrices[target].held.shape)
+        return weight.mT if matrices[target].module.is_transposed else weight
+
+    return {target: partial(read, target) for target in sources}
+
+
+def _take_experts(
+    skeleton: Any, quantized: dict[str, Pending], state_dict: dict[str, Tensor], dtype: torch.dtype
+) -> dict[str, Callable[[], Any]]:
+    """The experts' weights by parameter name. Every other quantised matrix goes into `state_dict`, as floats."""
+    locate, parameters, matrices = _locator(skeleton), skeleton.state_dict(), expert_matrices(skeleton)
 
     # For each parameter, the matrices that each of its patterns matched: the gates, say, and then the ups.
     sources: dict[str, dict[str | None, list[Pending]]] = {}
     for key in sorted(quantized, key=dot_natural_key):
-        target, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, parameters)
-        if target not in parameters and key in parameters:
-            target, pattern = key, None
+        target, converter, pattern = locate(key)
         if target in matrices:
-            patterns = [None] if pattern is None else _merging_patterns(key, by_pattern[pattern])
+            patterns = [None] if converter is None else _merging_patterns(key, converter)
             sources.setdefault(target, {each: [] for each in patterns})[pattern].append(quantized[key])
         elif target in parameters:  # Checkpoints hold more than the model reads, such as layers that draft tokens.
             values = quantized[key]().dequantize(dtype)
             state_dict[key] = values if parameters[target].ndim == 3 and len(values) > 1 else values[0]
-
-    experts = {}
-    for target, found in sources.items():
-        experts[target] = _assemble(target, matrices[target], list(found.values()))
-        # It has the shape that transformers expects, and takes no memory.
-        state_dict[target] = torch.zeros((), dtype=dtype).expand(parameters[target].shape)
-    return experts
+    return {key: partial(_assemble, key, matrices[key], list(found.values())) for key, found in sources.items()}
 
 
 def _merging_patterns(key: str, converter: Any) -> list[str | None]:

@@ -17,7 +17,7 @@ Recipe = dict[str, Any]
 
 
 def load_model(
-    name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None = None
+    name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None = None, split: str | None = None
 ) -> tuple[Any, Any]:
     """A model whose experts run on moe_hal, and its tokenizer. Call `register` first.
 
@@ -25,6 +25,7 @@ def load_model(
         name: A folder, or a name on the Hugging Face Hub. A quantised checkpoint's experts stay quantised.
         dtype: None keeps the checkpoint's.
         recipe: The arguments of `quantize_experts`, which runs before the model moves to `device`.
+        split: How all the ranks of the default process group divide the experts, as for `AllReduce`.
 
     Raises:
         ValueError: The model cannot be found or read, or has no experts that moe_hal can serve. All that can be known
@@ -38,6 +39,8 @@ def load_model(
     # Given a repository with only pickles, transformers would ask the Hub to open a pull request that converts them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     with _explaining(f"cannot load the weights of {name!r}"):
+        if split is not None:
+            return _load_share(name, dtype, device, recipe, split).to(device), tokenizer
         if quantization_settings(config):
             model = load_quantized(name, dtype=dtype)
         else:
@@ -66,6 +69,17 @@ def check_model(name: str, recipes: Sequence[Recipe] = ()) -> Any:
     for recipe in recipes:
         check_recipe(skeleton, **recipe)
     return config
+
+
+def _load_share(name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None, split: str) -> Any:
+    # Imported here, since some builds of torch have no torch.distributed.
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from moe_hal.integrations.transformers.sharding import load_sharded
+    from moe_hal.parallel import AllReduce
+
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    return load_sharded(name, mesh, AllReduce(split), dtype=dtype, quantization=recipe)
 
 
 def _resolve(name: str) -> str:

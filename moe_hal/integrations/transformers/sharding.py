@@ -1,0 +1,146 @@
+"""Spreads the experts of a transformers model over ranks that all have the same tokens."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from moe_hal.integrations.transformers.activations import fusable_activation
+from moe_hal.integrations.transformers.checkpoints import load_but_experts
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
+from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
+from moe_hal.parallel import cuts
+from moe_hal.parallel.agreement import check_agreement, check_mesh, checksum, describe_tensors
+from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
+from moe_hal.parallel.cuts import AnyWeight
+from moe_hal.parallel.plans import AllReduce
+from moe_hal.weights.quantize import quantize
+from moe_hal.weights.stored import StoredWeight, replace_weight
+
+
+def load_sharded(
+    name: str | Path,
+    mesh: DeviceMesh,
+    plan: AllReduce,
+    *,
+    dtype: torch.dtype | None = None,
+    quantization: Mapping[str, Any] | None = None,
+) -> Any:
+    """A causal language model on the CPU, with only this rank's share of the routed experts, which are frozen.
+
+    The checkpoint is mapped and cut a layer at a time, so no rank ever holds all the experts. Every rank of the mesh
+    must call this, and then run the model on the same input.
+
+    Args:
+        name: A folder, or a name on the Hugging Face Hub, with float weights or any that `load_quantized` reads.
+        mesh: Its last dimension divides the experts.
+        dtype: Left out, the checkpoint's.
+        quantization: Keyword arguments for `moe_hal.quantize`, to round float experts as they load.
+    """
+    check_mesh(mesh)
+    if not isinstance(plan, AllReduce):
+        raise TypeError(f"plan must be AllReduce('experts') or AllReduce('width'), but is {plan!r}")
+    model, pending = load_but_experts(str(name), dtype)
+    facts = {"the plan": repr(plan), "the quantization": repr(quantization), **describe_tensors(model, "")}
+    check_agreement({**facts, "the embeddings' values": checksum(model.get_input_embeddings().weight)}, mesh)
+    matrices = list(expert_matrices(model).items())
+    if not matrices:
+        raise ValueError(f"{type(model).__name__} has no experts that moe_hal can serve")
+    if IMPLEMENTATION not in ALL_EXPERTS_FUNCTIONS:
+        register()
+    model.set_experts_implementation(IMPLEMENTATION)
+
+    for (up_key, up), (down_key, down) in zip(matrices[::2], matrices[1::2], strict=True):
+        w13, w2 = _whole(up, pending.pop(up_key, None)), _whole(down, pending.pop(down_key, None))
+        if quantization and not (isinstance(w13, Tensor) and isinstance(w2, Tensor)):
+            raise ValueError(f"{str(name)!r} is quantised already, and rounding it again would add error")
+        _keep_share(up, down, w13, w2, Ranks.of(mesh), plan, quantization)
+    model.register_state_dict_pre_hook(_refuse_to_save)
+    return model
+
+
+def _whole(matrix: ExpertMatrix, read: Callable[[], AnyWeight] | None) -> AnyWeight:
+    if read is not None:
+        return read()
+    return matrix.held.unwrap() if isinstance(matrix.held, StoredWeight) else matrix.floats()
+
+
+def _keep_share(
+    up: ExpertMatrix,
+    down: ExpertMatrix,
+    w13: AnyWeight,
+    w2: AnyWeight,
+    ranks: Ranks,
+    plan: AllReduce,
+    quantization: Mapping[str, Any] | None,
+) -> None:
+    module, num_experts = up.module, up.shape[0]
+
+    def finished(matrix: ExpertMatrix, weight: AnyWeight) -> AnyWeight:
+        if not isinstance(weight, Tensor):
+            return weight
+        weight = weight.to(matrix.held.dtype)
+        return quantize(weight, **quantization) if quantization else weight
+
+    if plan.split == "experts":
+        if num_experts < ranks.size:
+            raise ValueError(f"{num_experts} experts cannot fill {ranks.size} ranks; use fewer, or split the width")
+        sizes = cuts.even_sizes(num_experts, ranks.size)
+        cut = cuts.cut_experts(sizes)
+        _map_ids(module, sizes, ranks.rank)
+    else:
+        activation = fusable_activation(module)
+        if activation is None or getattr(module, "has_post_expert_norm", False):
+            raise ValueError(
+                f"{type(module).__name__} has its own activation or norm, which may need an expert's whole width; "
+                "split whole experts instead"
+            )
+        if quantization:  # Before the cut, since a scale may span it.
+            w13, w2 = finished(up, w13), finished(down, w2)
+        w13 = cuts.sliceable(w13, activation)
+        cut = cuts.cut_width(w13, w2, activation, ranks.size)
+        module.expert_map = None
+
+    for matrix, part in ((up, cut.w13.part(w13, ranks.rank)), (down, cut.w2.part(w2, ranks.rank))):
+        part = finished(matrix, part)
+        if isinstance(part, Tensor):
+            replace_weight(module, matrix.name, nn.Parameter(part.mT if module.is_transposed else part))
+        else:
+            matrix.install(part)
+    if module.has_bias:
+        b13, b2 = getattr(module, f"{up.name}_bias"), module.down_proj_bias
+        b13.data = cut.b13.part(b13.data, ranks.rank)
+        if plan.split == "experts":
+            b2.data = cut.b13.part(b2.data, ranks.rank)
+        elif ranks.rank:  # The sum over ranks must hold it once.
+            b2.data = torch.zeros_like(b2)
+    module.requires_grad_(False)
+    module.forward = partial(_forward_in_parts, module, ranks.group)
+
+
+def _map_ids(module: Any, sizes: tuple[int, ...], rank: int) -> None:
+    # One more entry, for the ids that mean no expert: -1, and transformers' E.
+    module.register_buffer("expert_map", cuts.expert_map((*sizes, 1), rank, torch.device("cpu")), persistent=False)
+    if getattr(module, "has_post_expert_norm", False):
+        module._apply_post_expert_norm = partial(_norm_by_global_id, module, sum(sizes[:rank]))
+
+
+def _norm_by_global_id(module: Any, first: int, rows: Tensor, local_ids: Tensor) -> Any:
+    return type(module)._apply_post_expert_norm(module, rows, local_ids + first)
+
+
+def _forward_in_parts(
+    module: Any, group: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    ids = top_k_index if module.expert_map is None else module.expert_map[top_k_index]
+    x, weights = used_in_parts(hidden_states, group), used_in_parts(top_k_weights, group)
+    return sum_parts(ALL_EXPERTS_FUNCTIONS[IMPLEMENTATION](module, x, ids, weights), group)
+
+
+def _refuse_to_save(model: nn.Module, *_: object) -> None:
+    raise ValueError("this rank holds only a share of the experts, so a checkpoint made from it would lose the rest")
