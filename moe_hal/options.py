@@ -1,6 +1,7 @@
 """The options that operators take and kernels receive."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss", "relu2")
@@ -19,6 +20,9 @@ class Groups:
     best: int = 2
 
     def __post_init__(self) -> None:
+        for name, value in (("count", self.count), ("keep", self.keep), ("best", self.best)):
+            if not isinstance(value, (int, Integral)):
+                raise TypeError(f"Groups: {name} must be an int, but is {type(value).__name__}")
         if not 1 <= self.keep <= self.count:
             raise ValueError(f"Groups: keep must be from 1 to count ({self.count}), but is {self.keep}")
         if self.best < 1:

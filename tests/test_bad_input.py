@@ -3,6 +3,7 @@
 The core makes these checks before any backend runs. Bad values in index tensors are in the conformance suite.
 """
 
+import numpy
 import pytest
 import torch
 
@@ -170,3 +171,29 @@ def test_a_bad_option_is_named(build, message):
 def test_a_float_type_that_the_backend_does_not_serve():
     with pytest.raises(TypeError, match=r"backend 'cpu' does not serve torch\.float64.*device='reference'"):
         call("route", logits=X.double(), device="cpu")
+
+
+@pytest.mark.parametrize(("operator", "name"), [("route", "scale"), ("aux_loss", "coeff")])
+def test_a_factor_that_would_lose_its_gradient(operator, name):
+    with pytest.raises(TypeError, match=f"^{name} must be a number, but is Parameter"):
+        call(operator, **{name: torch.nn.Parameter(torch.tensor(2.0))})
+
+
+def test_forward_mode_raises_rather_than_giving_zeros():
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: call("fused_experts", x=x), (X,), (X,))
+
+
+@pytest.mark.parametrize("operator", ["route", "align", "permute", "count_tokens", "aux_loss", "pack_routes"])
+def test_numpy_integers_are_counts(operator):
+    counts = {name: numpy.int8(value) for name, value in GOOD[operator].items() if isinstance(value, int)}
+    torch.testing.assert_close(call(operator, **counts), call(operator), rtol=0, atol=0)
+
+
+def test_groups_take_integers():
+    with pytest.raises(TypeError, match="count must be an int, but is float"):
+        Groups(8 / 2, 2)
+
+
+def test_a_negative_total_in_a_tensor_shows_as_nan():
+    assert call("aux_loss", total_tokens=torch.tensor(-4)).isnan()

@@ -1,5 +1,7 @@
 """Argument checks that name the argument and the fix. They look at shapes, types and devices, never at values."""
 
+from numbers import Integral, Real
+
 import torch
 from torch import Tensor
 
@@ -30,11 +32,19 @@ def check_backend_serves(device: Device, tensor: Tensor) -> None:
         backend_for(device_name(device), tensor.device)
 
 
-def check_count(name: str, value: int, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+def check_count(name: str, value: int, minimum: int = 1) -> int:
+    """Returns the count as a Python int, since it may be NumPy's."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an int, but is {type(value).__name__}")
     if value < minimum or value >= INT32_MAX:
         raise ValueError(f"{name} must be at least {minimum} and below {INT32_MAX}, but is {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
+
+
+def check_factor(name: str, value: float) -> None:
+    # An op would take a tensor's value, and give it no gradient.
+    if not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, but is {type(value).__name__}; to learn it, multiply the result")
 
 
 def check_fits_int32(name: str, count: int, what: str) -> None:

@@ -47,8 +47,9 @@ def align(
         expert_map: Global id to local id, or -1 for elsewhere. It is applied first, so the result is in local ids.
     """
     ids = checks.as_ids("ids", ids, "[T, K]", (None, None))
+    num_experts = checks.check_count("num_experts", num_experts)
     expert_map = _as_expert_map(expert_map, num_experts, ids)
-    checks.check_count("block_size", block_size)
+    block_size = checks.check_count("block_size", block_size)
     capacity = ops.aligned_blocks(ids.numel(), min(num_experts, ids.numel()), block_size) * block_size
     checks.check_fits_int32("block_size", capacity, "padded routes")
     return Alignment(*ops.align(ids, expert_map, num_experts, block_size, checks.device_name(device)))
@@ -67,6 +68,7 @@ def permute(
     """
     checks.check_floats("x", x, "[T, H]", (None, None))
     ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x)
+    num_experts = checks.check_count("num_experts", num_experts)
     expert_map = _as_expert_map(expert_map, num_experts, x)
     return Permuted(*ops.permute(x, ids, expert_map, num_experts, checks.device_name(device)))
 
@@ -89,7 +91,6 @@ def combine(rows: Tensor, slots: Tensor, weights: Tensor | None = None, *, devic
 
 
 def _as_expert_map(expert_map: Tensor | None, num_experts: int, beside: Tensor) -> Tensor | None:
-    checks.check_count("num_experts", num_experts)
     if expert_map is None:
         return None
     expert_map = checks.as_indices("expert_map", expert_map, "[E]", (None,), beside)

@@ -1,5 +1,7 @@
 """The losses that keep a router balanced and its logits small."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -39,7 +41,7 @@ def z_loss(logits: Tensor, *, mask: Tensor | None = None, device: Device = None)
 def count_tokens(ids: Tensor, num_experts: int, *, device: Device = None) -> Tensor:
     """How many of the routes in `ids` [T, K] go to each expert, as int64 [E]. Id -1 counts for none."""
     ids = checks.as_ids("ids", ids, "[T, K]", (None, None))
-    checks.check_count("num_experts", num_experts)
+    num_experts = checks.check_count("num_experts", num_experts)
     ends: Tensor = layout.sort_routes(ids, None, num_experts, checks.device_name(device))[1].long()
     return ends - functional.pad(ends[:-1], (1, 0))
 
@@ -69,10 +71,11 @@ def aux_loss(
     if tokens_per_expert.dtype not in (*_COUNT_DTYPES, probs.dtype):
         raise TypeError(f"tokens_per_expert must be one of {_COUNT_DTYPES}, but is {tokens_per_expert.dtype}")
     num_experts = columns if num_experts is None else num_experts
-    checks.check_count("num_experts", num_experts)
+    num_experts = checks.check_count("num_experts", num_experts)
     if columns % num_experts:
         raise ValueError(f"probs must have a multiple of num_experts ({num_experts}) columns, but has {columns}")
-    checks.check_count("top_k", top_k)
+    checks.check_factor("coeff", coeff)
+    top_k = checks.check_count("top_k", top_k)
     if top_k > num_experts:
         raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts; lower it")
 
@@ -80,12 +83,13 @@ def aux_loss(
     # The op's factor is a constant of a compiled graph, so the token count stays out of it.
     loss: Tensor = routing.aux_loss(probs, counts, num_experts * coeff / top_k, checks.device_name(device))
     total = _as_total(tokens if total_tokens is None else total_tokens, loss)
-    return loss * torch.where(total > 0, total.square().reciprocal(), 0)
+    # A negative total can be caught only by waiting for the device, so it shows as NaN.
+    return loss * torch.where(total > 0, total.square().reciprocal(), total.sqrt())
 
 
 def _as_total(total: int | Tensor, like: Tensor) -> Tensor:
     if not isinstance(total, Tensor):
-        if isinstance(total, bool) or not isinstance(total, (int, torch.SymInt)):
+        if isinstance(total, bool) or not isinstance(total, (int, torch.SymInt, Integral)):
             raise TypeError(f"total_tokens must be an int or a one-element tensor, but is {type(total).__name__}")
         if total < 0:
             raise ValueError(f"total_tokens cannot be negative, but is {total}")

@@ -47,7 +47,8 @@ def route(
     """
     checks.check_floats("logits", logits, "[T, E]", (None, None))
     tokens, num_experts = logits.shape
-    check_routing(num_experts, top_k, score, groups)
+    top_k = check_routing(num_experts, top_k, score, groups)
+    checks.check_factor("scale", scale)
     checks.check_fits_int32("logits", tokens * top_k, "routes")
     if bias is not None:
         bias = checks.as_wide_floats("bias", bias, "[E]", (num_experts,), logits).detach()
@@ -70,13 +71,18 @@ def check_score(score: str) -> None:
         raise ValueError(f"score must be one of {SCORES}, but is {score!r}")
 
 
-def check_routing(num_experts: int, top_k: int, score: str, groups: Groups | None) -> None:
-    checks.check_count("top_k", top_k)
+def check_routing(num_experts: int, top_k: int, score: str, groups: Groups | None) -> int:
+    """Returns `top_k` as a Python int."""
+    top_k = checks.check_count("top_k", top_k)
     if top_k > num_experts:
         raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts; lower it")
     check_score(score)
-    if groups is None:
-        return
+    if groups is not None:
+        _check_groups(num_experts, top_k, groups)
+    return top_k
+
+
+def _check_groups(num_experts: int, top_k: int, groups: Groups) -> None:
     if not isinstance(groups, Groups):
         raise TypeError(f"groups must be a moe_hal.Groups(count, keep), but is {type(groups).__name__}")
     if num_experts % groups.count:

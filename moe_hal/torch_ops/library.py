@@ -9,10 +9,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moe_hal.backend.dispatch import Dispatcher
 from moe_hal.backend.selection import backend_for
 from moe_hal.reference.plugin import KERNELS as REFERENCE_KERNELS
+from moe_hal.torch_ops.terms import Terms
 from moe_hal.weights.operand import Weight
 
 Op = Callable[..., Any]
@@ -31,11 +33,14 @@ def define(schema: str, outputs: Op, run: Op) -> Op:
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.moe_hal, name).default
-    tensor_places = [place for place, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type)]
+    terms = Terms(op._schema)
 
     def body(*arguments: Any) -> Any:
-        inputs = arguments[:-1]
-        kernels = _kernels(arguments[-1], inputs, tensor_places)
+        *inputs, requested = arguments
+        kernels = _kernels(requested, inputs[0])
+        if terms.apply(inputs):
+            # Then there are only indices to check and fills to write, which no backend should have to repeat.
+            kernels = _FOR_EMPTY_INPUTS
         results = outputs(*inputs)
         device_type = inputs[0].device.type
         if autocasting(device_type):
@@ -87,16 +92,16 @@ def unflatten(data: Tensor, scale: Tensor | None, zeros: Tensor | None, format: 
     return Weight(format, data, scale, zeros, *blocks)
 
 
-def _kernels(requested: str, inputs: tuple[Any, ...], tensor_places: list[int]) -> Dispatcher:
-    first = inputs[0]
+def _kernels(requested: str, first: Tensor) -> Dispatcher:
     backend = backend_for(requested, first.device)
-    if first.is_floating_point() and first.dtype not in backend.kernels.dtypes:
+    if not first.is_floating_point():
+        return backend.dispatcher
+    if first.dtype not in backend.kernels.dtypes:
         raise TypeError(
             f"backend {backend.name!r} does not serve {first.dtype}; cast the input to one of "
             f"{backend.kernels.dtypes}, or pass device='reference'"
         )
-    # With an empty input there are only indices to check and fills to write, which no backend should have to repeat.
-    for place in tensor_places:
-        if inputs[place] is not None and inputs[place].numel() == 0:
-            return _FOR_EMPTY_INPUTS
+    # Torch would take an op with no forward rule to have a derivative of zero.
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("moe_hal's operators have no forward-mode derivative; use backward")
     return backend.dispatcher

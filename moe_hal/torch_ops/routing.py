@@ -57,7 +57,7 @@ def _route_backward(ctx: Any, grad: Tensor, _: Tensor) -> dict[str, Tensor]:
 
 
 route = define(
-    "route(Tensor logits, int top_k, str score, bool renormalize, float scale, int[] groups, Tensor? bias, "
+    "route(Tensor logits, int top_k, str score, bool renormalize, float scale, int[] groups, Tensor? choice_bias, "
     "Tensor? mask, Tensor? replay, str device) -> (Tensor, Tensor)",
     _route_outputs,
     _run_route,

@@ -13,12 +13,12 @@ struct RouteSort {
   // Counts each expert's routes. False means that an id or a map entry is out of range.
   bool count(Range routes, int32_t* counts) const {
     std::fill_n(counts, experts, 0);
-    for (int64_t route = routes.begin; route < routes.end; route++) {
-      const int64_t expert = local_expert(ids, expert_map, experts, route);
-      if (expert == kBadExpert) return false;
-      if (expert != kNoExpert) counts[expert]++;
-    }
-    return true;
+    bool valid = true;
+    for_routes(routes, [&](int64_t, int64_t expert) {
+      if (expert >= 0) counts[expert]++;
+      valid &= expert != kBadExpert;
+    });
+    return valid;
   }
 
   // Replaces counts with where each expert's run starts, when runs are padded to whole blocks. Returns the last end.
@@ -34,12 +34,20 @@ struct RouteSort {
 
   // Puts each route at its expert's cursor, which it advances. `slots` may be null.
   void place(Range routes, int32_t* cursors, int32_t* order, int32_t* slots) const {
-    for (int64_t route = routes.begin; route < routes.end; route++) {
-      const int64_t expert = local_expert(ids, expert_map, experts, route);
+    for_routes(routes, [=](int64_t route, int64_t expert) {
       const int32_t slot = expert < 0 ? -1 : cursors[expert]++;
       if (slot >= 0) order[slot] = static_cast<int32_t>(route);
       if (slots) slots[route] = slot;
-    }
+    });
+  }
+
+  // Calls body(route, local expert). It works on copies, which the body's stores cannot force it to read again.
+  template <class Body>
+  MOE_INLINE void for_routes(Range routes, Body body) const {
+    const Tensor own_ids = ids, own_map = expert_map;
+    const int64_t limit = experts;
+    for (int64_t route = routes.begin; route < routes.end; route++)
+      body(route, local_expert(own_ids, own_map, limit, route));
   }
 };
 
