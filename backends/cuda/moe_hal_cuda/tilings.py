@@ -26,7 +26,9 @@ class Tiling(NamedTuple):
     stages: int
 
     def launch_options(self) -> dict[str, int]:
-        return dict(zip(("ROWS", "COLUMNS", "DEPTH", "num_warps", "num_stages"), self, strict=True)) | ALL_REGISTERS
+        options = dict(zip(("ROWS", "COLUMNS", "DEPTH", "num_warps", "num_stages"), self, strict=True))
+        # Told its limit, ptxas schedules a tall tile so eagerly that it overshoots.
+        return options | ALL_REGISTERS if self.rows == DECODE_ROWS else options
 
 
 def tile_rows(num_rows: int, num_experts: int) -> int:

@@ -12,7 +12,7 @@ from moe_hal_cuda import tilings
 from moe_hal_cuda.kernels.gemm import banded_tile
 from moe_hal_cuda.kernels.schedule import check_offsets
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
-from moe_hal_cuda.target import Target, ceil_div
+from moe_hal_cuda.target import ALL_REGISTERS, Target, ceil_div
 from moe_hal_cuda.tilings import is_aligned
 
 _SHORT_RUN = 4
@@ -34,7 +34,7 @@ def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Ten
         (num_runs * ceil_div(height, tiling.rows) * ceil_div(width, tiling.columns),),
         *(*operands, height, width),
         PRECISION=tilings.dot_precision(rows.dtype),
-        **tiling.launch_options(),
+        **tiling.launch_options() | ALL_REGISTERS,
     )
 
 
