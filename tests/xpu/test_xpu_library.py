@@ -5,13 +5,14 @@ import re
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from moe_hal.native.builder import INCLUDE_DIRECTORY
-from moe_hal_xpu import emulation, hardware, toolchain
+from moe_hal.native.builder import INCLUDE_DIRECTORY, build
+from moe_hal_xpu import emulation, hardware, moe_hal_backend, toolchain
 
 # From the SPIR-V specification.
 MAGIC, HEADER_WORDS = struct.pack("<I", 0x07230203), 5
@@ -82,6 +83,16 @@ def test_a_kernel_beyond_a_gpus_limits_does_not_build(xpu_library, tmp_path, sha
     assert done.returncode != 0 and complaint in done.stderr
 
 
+def test_a_cards_driver_is_asked_for_64_bit_offsets(xpu_library, tmp_path, monkeypatch):
+    """With one small kernel in place of the backend's, which take long to compile."""
+    (tmp_path / "small.cpp").write_text("""
+        #include <sycl/sycl.hpp>
+        void launch(sycl::queue& queue, int* to) { queue.single_task([=] { *to = 1; }); }
+    """)
+    monkeypatch.setattr(toolchain, "build", lambda recipe: build(replace(recipe, directory=tmp_path)))
+    assert b"-ze-opt-greater-than-4GB-buffer-required" in moe_hal_backend().build().read_bytes()
+
+
 ON_A_QUEUE = """
 import torch
 from moe_hal.native import Launch, bind
@@ -133,6 +144,7 @@ def test_the_compiler_must_suit_torchs_runtime(torchs, suits):
 def test_loading_for_a_card(xpu_library, monkeypatch):
     """torch.xpu is a mock here, whose queue is the CPU device's."""
     queue, built_by = xpu_library.moe_xpu_emulation_queue(), xpu_library.moe_xpu_compiler_version()
+    monkeypatch.setattr(toolchain, "build_for_cards", toolchain.build_for_emulation)
     monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", {1: queue}.get, raising=False)
     monkeypatch.setattr(torch.xpu, "current_device", lambda: 1)
     monkeypatch.setattr(torch.xpu, "get_device_name", str)

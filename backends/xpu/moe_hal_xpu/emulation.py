@@ -29,7 +29,7 @@ def load() -> Kernels:
 
 @cache
 def library() -> ctypes.CDLL:
-    path = toolchain.build_library()
+    path = toolchain.build_for_emulation()
     # Ahead of conda's TBB, which needs a newer libstdc++ than the one that torch has loaded.
     ctypes.CDLL(str(_tbb()))
     if torch.version.xpu is None:  # Otherwise torch has loaded its own runtime, and a process has room for one.

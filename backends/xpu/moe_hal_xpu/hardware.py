@@ -40,7 +40,7 @@ def _open_library() -> ctypes.CDLL:
     """The kernels are handed torch's own `sycl::queue`, so they must have been built for torch's SYCL runtime."""
     torchs = int(str(torch.version.xpu))
     remedy = f"use the icpx of oneAPI {torchs // 10_000}.{torchs // 100 % 100}, as torch did; MOE_HAL_ICPX names it"
-    path = toolchain.build_library()
+    path = toolchain.build_for_cards()
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:

@@ -1,6 +1,7 @@
-"""Finds Intel's SYCL compiler, and builds the one library that serves both cards and emulation."""
+"""Finds Intel's SYCL compiler, and builds the kernels for cards or for emulation."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from moe_hal.native import Recipe, build
@@ -19,6 +20,9 @@ _SYCL_FLAGS = (
     "-fp-model=precise",
 )
 _FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-Werror=sycl-aspect-mismatch")
+# Without it, a GPU's driver may compile an offset into 32 bits, and one layer's experts can exceed 4 GiB. The CPU
+# device refuses to compile with it.
+_WIDE_OFFSETS = ("-Xs", "-ze-opt-greater-than-4GB-buffer-required")
 
 
 def compiler() -> str:
@@ -37,5 +41,15 @@ def recipe() -> Recipe:
     )
 
 
-def build_library() -> Path:
+def card_recipe() -> Recipe:
+    """The same SPIR-V, with an option for the driver that compiles it."""
+    common = recipe()
+    return replace(common, name="xpu-cards", link_flags=(*common.link_flags, *_WIDE_OFFSETS))
+
+
+def build_for_cards() -> Path:
+    return build(card_recipe())
+
+
+def build_for_emulation() -> Path:
     return build(recipe())
