@@ -36,7 +36,7 @@ _BAD_INDEX = -1
 
 _NO_TENSOR = (0,) * 8
 _MISSING_AXES = ((1, 1, 1), (1, 1), (1,), ())
-_LAUNCH = struct.Struct("5q")
+_LAUNCH = struct.Struct("5Q")  # Unsigned, since an Intel GPU's addresses have the top bit set.
 
 
 class Launch(NamedTuple):
@@ -133,7 +133,7 @@ class _Binding:
         """Runs a kernel on the device of `beside`. False means that it met an index out of range."""
         function, device = self.functions[name], beside.device
         launch = self._launch_on(device)
-        arguments = struct.pack(f"{len(fields)}q", *fields)
+        arguments = struct.pack(f"{len(fields)}Q", *fields)
         status: int = function(arguments, _LAUNCH.pack(*launch, 0, 0))
         if status > 0:
             scratch = memory.empty((status,), torch.uint8, device)
@@ -180,4 +180,4 @@ def _activation(activation: Activation) -> Fields:
 
 
 def _double(value: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", value))[0])
+    return int(struct.unpack("Q", struct.pack("d", value))[0])
