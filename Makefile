@@ -14,8 +14,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/moe-hal generate --prompt "What is a mixture of experts? Answer in two sentences."
 
+# Waiting threads must sleep, or two workers' thread pools would spin against each other.
 test: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check
