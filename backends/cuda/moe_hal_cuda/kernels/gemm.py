@@ -67,7 +67,9 @@ def multiply(
     halves = activation is not None and activation.gated and not activation.interleaved
     interleaved = activation is not None and activation.interleaved
     dense, wide = weight.format == "dense", _reads_wide(rows, weight, out)
-    tiling = tilings.choose(target.card, schedule.rows, wide, not dense, 2 if halves else 1)
+    # An fp32 result, or a kept pre-activation, takes a second tile's registers on its way out.
+    bulky = dense and wide and (out.element_size() == 4 or preactivation is not None)
+    tiling = tilings.choose(target.card, schedule.rows, wide, not dense, 2 if halves or bulky else 1)
     by_tma = dense and wide and schedule.rows == tilings.PREFILL_ROWS and target.card.multiplies_from_shared
 
     operand, form = _dense_operand(weight.data, tiling, by_tma) if dense else (formats.quantized(weight), weight.format)
