@@ -3,7 +3,9 @@
 import copy
 import subprocess
 import sys
+import weakref
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -142,15 +144,105 @@ def test_one_backward_over_forwards_with_and_without_replay(x, reentrant):
     torch.testing.assert_close(gradients(model), gradients(twin))
 
 
-def test_a_failed_backward_leaves_no_replay_behind(x):
+class Headed(Stack):
+    """Its output is a view, inside an object that torch cannot look into."""
+
+    def forward(self, x):
+        return SimpleNamespace(logits=super().forward(x).flatten(0, 1).mul(2).view(x.shape))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("inner", [None, False, True])
+@pytest.mark.parametrize("outer", [None, False, True])
+def test_recomputation_is_replayed_whatever_becomes_of_the_outputs(x, inner, outer):
+    model, routes = Headed(reentrant=inner), random_routes()
+    twin = copy.deepcopy(model)
+    with replay_routes(model, routes):
+        y = model(x).logits if outer is None else checkpoint(lambda x: model(x).logits + 0, x, use_reentrant=outer)
+    y.div_(2).square().sum().backward()
+    twin.with_ids(x, routes).square().sum().backward()
+    torch.testing.assert_close(gradients(model), gradients(twin))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("compiled", ["layers", "model"])
+def test_compiled_code_is_replayed_inside_and_around_checkpoints(x, reentrant, compiled):
+    torch.compiler.reset()
+    model = Stack(reentrant=reentrant)
+    twin = copy.deepcopy(model)
+    for module in model.layers if compiled == "layers" else [model]:
+        module.compile(fullgraph=True, backend="aot_eager")
+    for routes in (random_routes(), random_routes()):
+        with replay_routes(model, routes):
+            y = model(x)
+        y.square().sum().backward()
+        with replay_routes(model, routes):
+            model(x).sum().backward()
+        expected = twin.with_ids(x, routes)
+        (expected.square() + expected).sum().backward()
+    torch.testing.assert_close(gradients(model), gradients(twin))
+    if compiled == "layers":
+        y = model(x)
+        with pytest.raises(RuntimeError, match="ran without replay"), replay_routes(model, routes):
+            y.sum().backward()
+
+
+@checkpointing
+def test_a_backward_inside_a_block_gives_each_forward_its_own_routes(x, reentrant):
+    model, outer, inner = Stack(reentrant=reentrant), random_routes(), random_routes()
+    twin, before = copy.deepcopy(model), model(x)
+    with replay_routes(model, outer), torch.autograd.graph.save_on_cpu():
+        with replay_routes(model, inner):
+            nested = model(x)
+        (before + nested + model(x)).sum().backward()
+        assert torch.equal(routes_of(model, x), outer)
+    (twin(x) + twin.with_ids(x, inner) + twin.with_ids(x, outer)).sum().backward()
+    torch.testing.assert_close(gradients(model), gradients(twin))
+
+
+@checkpointing
+def test_replayed_routes_are_freed_with_the_graph(x, reentrant):
+    model = Stack(reentrant=reentrant)
+    with replay_routes(model, random_routes()):
+        y, ids = model(x), weakref.ref(model.layers[0].router.replay)
+    y.sum().backward()
+    del y
+    assert ids() is None
+
+
+def test_a_function_that_hides_its_node_is_refused(x):
+    model = Stack()
+
+    class Hidden(torch.autograd.Function):
+        forward = staticmethod(model.forward)
+        setup_context = staticmethod(lambda *_: None)
+
+    with pytest.raises(RuntimeError, match="takes no ctx"), replay_routes(model, random_routes()):
+        Hidden.apply(x)
+
+
+def test_decoding_flattened_tokens_needs_the_count_of_sequences(x):
+    model = Stack()
+    with pytest.raises(ValueError, match="pass sequences="), record_routes(model, decoding=True):
+        model(x[:, 0])
+    with record_routes(model, decoding=True, sequences=2) as steps:
+        model(x[:, :3].flatten(0, 1)), model(x[:, 3]), model(x[None, :, 4])
+        for wrong in (x[0], x.transpose(0, 1)):
+            with pytest.raises(ValueError, match="not 2 sequences"):
+                model(wrong)
+    assert torch.equal(steps.routes, routes_of(model, x))
+
+
+@checkpointing
+def test_a_failed_backward_leaves_no_replay_behind(x, reentrant):
     def fail(_):
         raise MemoryError
 
-    model = Stack()
+    model = Stack(reentrant=reentrant)
     fresh = model(x)
     with replay_routes(model, random_routes()):
         y = model(x)
-    x.register_hook(fail)
+    model.layers[1].experts.w2.register_hook(fail)
     with pytest.raises(MemoryError):
         y.sum().backward()
     assert torch.equal(model(x), fresh)

@@ -1,20 +1,25 @@
-"""Bringing a context back for a forward's share of a backward pass, in which checkpointing runs the routers again.
+"""Bringing a context back when checkpointing runs a router again.
 
-Autograd numbers its nodes as it makes them, so one forward's nodes are a range. It runs the highest ready node first,
-so where one backward covers several forwards, they take turns.
+The router looks for the checkpoints around it as it runs, so it does not matter what becomes of the model's outputs.
+A checkpoint is of one of two kinds: an autograd function that recomputes in its backward, or a pair of saved-tensor
+hooks that recomputes when a tensor is unpacked.
 """
 
+import sys
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.autograd.function import BackwardCFunction
 
 Context = Callable[[], AbstractContextManager[object]]
+_Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 # For each backward pass under way, by its id, what has been entered.
 _entered: dict[int, ExitStack] = {}
@@ -24,51 +29,99 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def next_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr()
+def in_recomputed_function() -> bool:
+    """Whether a backward is running the forward of an autograd function, such as a compiled graph."""
+    return in_backward() and bool(_running_functions())
 
 
-def enter_in_backward(outputs: object, nodes: range, during: Context, after: Context) -> None:
-    """Enters `during()` when a gradient reaches `outputs`, and `after()` once it has passed through their `nodes`.
+class Checkpoints:
+    """The checkpoints that begin after this object is made. An earlier one runs the code that made it again anyway."""
 
-    Both are left when that backward ends.
-    """
-    pending: set[int] = set()
+    def __init__(self) -> None:
+        self._earlier_functions = len(_running_functions())
+        with _saved_tensor_hooks() as hooks:
+            self._earlier_hooks = len(hooks)
 
-    def begin(_: object) -> None:
-        stack = _stack_of_this_backward()
-        stack.enter_context(during())
-        stack.callback(pending.clear)
-        for number, node in _last_nodes(torch._C._current_autograd_node(), nodes).items():
-            if number not in pending:
-                pending.add(number)
-                stack.enter_context(node.register_hook(partial(finish, number)))
+    def recompute_in(self, key: object, context: Context) -> None:
+        """Makes those that are running now enter `context()` whenever they recompute, once for each `key`."""
+        for node in _running_functions()[self._earlier_functions :]:
+            if node is None:
+                raise RuntimeError(
+                    "cannot replay routes inside an autograd.Function whose forward takes no ctx, since its backward "
+                    "might route afresh; open replay_routes inside that function"
+                )
+            if __name__ not in node.metadata:
+                node.metadata[__name__] = contexts = _Contexts()
+                contexts.surround(node)
+            node.metadata[__name__][key] = context
 
-    def finish(number: int, *_: object) -> None:
-        pending.discard(number)
-        if not pending:
-            _stack_of_this_backward().enter_context(after())
-
-    for tensor in tree_leaves(outputs):
-        if isinstance(tensor, Tensor) and tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() in nodes:
-            tensor.grad_fn.register_prehook(begin)
-
-
-def _last_nodes(first: Any, nodes: range) -> dict[int, Any]:
-    """By number, the nodes from which backward leaves the range. When they have run, so have all before them."""
-    last, seen, waiting = {}, set(), [first]
-    while waiting:
-        node = waiting.pop()
-        if (number := node._sequence_nr()) not in seen:
-            seen.add(number)
-            inside = [child for child, _ in node.next_functions if child is not None and child._sequence_nr() in nodes]
-            waiting += inside
-            if not inside:
-                last[number] = node
-    return last
+        # Backward runs the latest nodes first, so if it needs what follows the router, it unpacks that first.
+        with _saved_tensor_hooks() as hooks:
+            for depth in range(self._earlier_hooks, len(hooks)):
+                pack, unpack = hooks[depth]
+                if not isinstance(unpack, _Unpack):
+                    unpack = _Unpack(unpack)
+                    hooks[depth] = pack, unpack
+                unpack.contexts[key] = context
 
 
-def _stack_of_this_backward() -> ExitStack:
+class _Contexts(dict[object, Context]):
+    def enter(self, stack: ExitStack) -> None:
+        for context in list(self.values()):
+            stack.enter_context(context())
+
+    def surround(self, node: Any) -> None:
+        stack = ExitStack()
+        # If the node fails, the backward's own stack closes this one.
+        node.register_prehook(lambda _: self.enter(stack_of_this_backward().enter_context(stack)))
+        node.register_hook(lambda *_: stack.close())
+
+
+class _Unpack:
+    def __init__(self, unpack: Callable[[Any], Tensor]) -> None:
+        self.unpack, self.contexts = unpack, _Contexts()
+
+    def __call__(self, packed: Any) -> Tensor:
+        with ExitStack() as stack:
+            self.contexts.enter(stack)
+            return self.unpack(packed)
+
+
+def _running_functions() -> list[Any]:
+    """The nodes of the autograd functions whose forward is running, outermost first; None for one that hides it."""
+    nodes: list[Any] = []
+    node = None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code is _APPLY:
+            nodes.append(node)
+            node = None
+        # Reading a frame's locals keeps them alive, so modules' frames are passed by.
+        elif code.co_name == "forward" and code.co_argcount and (name := code.co_varnames[0]) != "self":
+            first = frame.f_locals.get(name)
+            node = first if isinstance(first, BackwardCFunction) else node
+        frame = frame.f_back
+    return nodes[::-1]
+
+
+@contextmanager
+def _saved_tensor_hooks() -> Iterator[list[_Hooks]]:
+    """This thread's hooks, outermost first, in a list whose changes take effect. Torch shows only the innermost."""
+    autograd: Any = torch._C._autograd
+    hooks: list[_Hooks] = []
+    while (top := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.insert(0, top)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield hooks
+    finally:
+        for pack, unpack in hooks:
+            autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def stack_of_this_backward() -> ExitStack:
+    """It is closed when the backward ends."""
     task = torch._C._current_graph_task_id()
     if task not in _entered:
         _entered[task] = ExitStack()

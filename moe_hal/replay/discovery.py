@@ -18,7 +18,7 @@ def find_sites(model: nn.Module) -> list[Site]:
     sites: list[Site] = []
     for name, module in model.named_modules():
         if isinstance(module, MoE):
-            sites.append(LayerSite(name, module.router.num_experts, module.router.top_k, module))
+            sites.append(LayerSite(name, module.router.num_experts, module.router.top_k, module.router, module))
         elif name in foreign:
             sites.append(foreign[name])
 

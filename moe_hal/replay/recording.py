@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from moe_hal.operators.checks import check_count
 from moe_hal.operators.packing import pack_routes, route_dtype
 from moe_hal.replay.backward import in_backward
 from moe_hal.replay.batch import Batch
@@ -22,10 +23,10 @@ class Recording:
         layers: The routers' names, in the order of the second axis of `routes`.
     """
 
-    def __init__(self, sites: list[Site], decoding: bool) -> None:
+    def __init__(self, sites: list[Site], decoding: bool, sequences: int | None) -> None:
         self.layers = [site.name for site in sites]
         self._num_experts, self._top_k = max(site.num_experts for site in sites), sites[0].top_k
-        self._decoding = decoding
+        self._decoding, self._sequences = decoding, sequences
         self._batches: list[Batch] = []
         self._current: Batch | None = None
 
@@ -63,12 +64,29 @@ class Recording:
             return
         batch = self._current
         if batch is None or not followed:
-            batch = self._seek(batch, math.prod(ids.shape[:-2]) if self._decoding else 1, None)
+            batch = self._seek(batch, self._count_sequences(layer, ids), None)
         batch.add(layer, pack_routes(ids.reshape(-1, self._top_k), self._num_experts))
+
+    def _count_sequences(self, layer: int, ids: Tensor) -> int:
+        if not self._decoding:
+            return 1
+        name, shape = self.layers[layer], list(ids.shape[:-1])
+        tokens = math.prod(shape)
+        if self._sequences is not None:
+            # [1, B·S] and [B·S] are flattened batches, but [S, B] is in another order.
+            if tokens % self._sequences or math.prod(shape[:-1]) not in (1, self._sequences, tokens):
+                raise ValueError(f"{name!r} got tokens of shape {shape}, which are not {self._sequences} sequences")
+            return self._sequences
+        if len(shape) < 2 and tokens > 1:
+            raise ValueError(
+                f"{name!r} got {tokens} tokens with no batch axis, so decoding=True cannot tell their sequences "
+                "apart; pass sequences= to record_routes"
+            )
+        return math.prod(shape[:-1])
 
 
 @contextmanager
-def record_routes(model: nn.Module, *, decoding: bool = False) -> Iterator[Recording]:
+def record_routes(model: nn.Module, *, decoding: bool = False, sequences: int | None = None) -> Iterator[Recording]:
     """Records the experts that every router in `model` chooses inside the block. Compiled code runs eagerly there.
 
     After a transformers model's `generate`, the routes have a row for each token of the returned sequences. Each
@@ -77,9 +95,14 @@ def record_routes(model: nn.Module, *, decoding: bool = False) -> Iterator[Recor
     Args:
         decoding: Each call carries the next positions [B, S, H] of the same sequences, and is not a new batch.
             Transformers models do not need it: their cache tells.
+        sequences: B, for decoding with a model that flattens its tokens to [B·S, H] before they reach a layer.
     """
+    if sequences is not None:
+        check_count("sequences", sequences)
+        if not decoding:
+            raise ValueError("sequences is set, but only decoding uses it; pass decoding=True too")
     sites = find_sites(model)
-    recording = Recording(sites, decoding)
+    recording = Recording(sites, decoding, sequences)
     with ExitStack() as stack:
         # Compiled code does not notice hooks that were added after it.
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,17 +1,17 @@
 """Replaying recorded routes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from moe_hal.operators import checks
 from moe_hal.operators.packing import pack_routes
-from moe_hal.replay.backward import enter_in_backward, next_node_number
+from moe_hal.replay.backward import in_backward
 from moe_hal.replay.discovery import find_sites
-from moe_hal.replay.sites import LayerSite, Site
+from moe_hal.replay.installing import installed
+from moe_hal.replay.sites import Site
 
 
 @contextmanager
@@ -33,32 +33,9 @@ def replay_routes(model: nn.Module, routes: Tensor, *, mask: Tensor | None = Non
         packed = _spread(packed, mask)
     # Separate copies, so that compiled code sees inputs of one layout that do not overlap.
     by_site = [ids.clone(memory_format=torch.contiguous_format) for ids in packed.unbind(1)]
-
-    replaying, afresh = partial(_installed, sites, by_site), partial(_installed, sites, [None] * len(sites))
-    first_node = 0
-
-    # A model that is compiled whole needs neither hook: its graph keeps the routes for its own recomputation.
-    def before_forward(*_: object) -> None:
-        nonlocal first_node
-        if not torch.compiler.is_compiling():
-            first_node = next_node_number()
-
-    def after_forward(_: nn.Module, __: object, outputs: object) -> None:
-        if not torch.compiler.is_compiling():
-            enter_in_backward(outputs, range(first_node, next_node_number()), replaying, afresh)
-
-    with replaying(), model.register_forward_pre_hook(before_forward), model.register_forward_hook(after_forward):
-        yield
-
-
-@contextmanager
-def _installed(sites: list[Site], by_site: Sequence[Tensor | None]) -> Iterator[None]:
     with ExitStack() as stack:
-        if not all(isinstance(site, LayerSite) for site in sites):
-            # Another library's router is patched, and code that was compiled before might not notice.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for site, ids in zip(sites, by_site, strict=True):
-            stack.enter_context(site.replaying(ids))
+            stack.enter_context(installed(site, site.prepared(ids), recomputing=in_backward()))
         yield
 
 

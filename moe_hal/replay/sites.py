@@ -17,10 +17,15 @@ class Site(ABC):
     name: str
     num_experts: int
     top_k: int
+    router: nn.Module
 
     @abstractmethod
     def watching(self, report: Callable[[Tensor], None]) -> AbstractContextManager[object]:
         """Passes each call's ids to `report`, as [..., K] with the tokens in the shape that the site saw."""
+
+    @abstractmethod
+    def prepared(self, ids: Tensor) -> Tensor:
+        """`ids` [T, K] as `replaying` takes them. Slow work belongs here, since each recomputation calls that."""
 
     @abstractmethod
     def replaying(self, ids: Tensor | None) -> AbstractContextManager[object]:
@@ -45,10 +50,12 @@ class LayerSite(Site):
         ):
             yield
 
+    def prepared(self, ids: Tensor) -> Tensor:
+        return ids.to(self.layer.router.weight.device)
+
     def replaying(self, ids: Tensor | None) -> AbstractContextManager[object]:
         # An attribute and not a hook, because compiled code notices a changed attribute.
-        router = self.layer.router
-        return replaced(router, "replay", None if ids is None else ids.to(router.weight.device))
+        return replaced(self.router, "replay", ids)
 
 
 @contextmanager

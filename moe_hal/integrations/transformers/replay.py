@@ -55,7 +55,6 @@ def find_sites(model: nn.Module) -> list[Site]:
 
 @dataclass(frozen=True)
 class _RouterSite(Site):
-    router: nn.Module
     model_name: str
 
     @contextmanager
@@ -64,10 +63,13 @@ class _RouterSite(Site):
         with replaced(self.router, "forward", replace(patch, reports=(*patch.reports, report))):
             yield
 
+    def prepared(self, ids: Tensor) -> Tensor:
+        if ((ids < 0).any(1) != (ids < 0).all(1)).any():
+            raise ValueError(f"{self.model_name} cannot skip a slot, so a token's ids must be all -1 or none")
+        return ids
+
     @contextmanager
     def replaying(self, ids: Tensor | None) -> Iterator[None]:
-        if ids is not None and ((ids < 0).any(1) != (ids < 0).all(1)).any():
-            raise ValueError(f"{self.model_name} cannot skip a slot, so a token's ids must be all -1 or none")
         with replaced(self.router, "forward", replace(self._patch(), replayed=ids)):
             yield
 
@@ -88,7 +90,9 @@ class _Patch:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         site = self.site
-        with _Choice(site, self.replayed) as choice:
+        # Torch picks the forward before it runs the hooks, and a hook may have changed the routes since.
+        latest = site.router.forward if isinstance(site.router.forward, _Patch) else self
+        with _Choice(site, latest.replayed) as choice:
             outputs = self.forward(*args, **kwargs)
         if choice.ids is None or not isinstance(outputs, tuple) or not any(out is choice.ids for out in outputs):
             reason = f"{type(site.router).__name__} does not return its top {site.top_k} of {site.num_experts} scores"
