@@ -122,6 +122,76 @@ def test_a_float_checkpoint_makes_the_layer_dense_again(quantized):
     assert quantized.experts.w13.requires_grad
 
 
+@pytest.mark.parametrize(
+    ("key", "tensor"),
+    [
+        ("w2.scale", None),
+        ("w2.codes", torch.ones(3, 64, 16).byte()),
+        ("b2", torch.ones(3, 5)),
+        ("b2", torch.ones(3, 64, device="meta")),
+        ("b13", "text"),
+    ],
+)
+def test_a_refused_load_leaves_the_experts_as_they_were(quantized, key, tensor):
+    module, state = layer(1, expert_bias=True), quantized.experts.state_dict() | {key: tensor}
+    with pytest.raises((TypeError, ValueError), match=key.split(".")[0]):
+        module.experts.load_state_dict({key: tensor for key, tensor in state.items() if tensor is not None})
+    assert torch.equal(module(X), layer(1, expert_bias=True)(X))
+
+
+def test_a_refused_float_checkpoint_leaves_the_experts_quantised(quantized):
+    before = stored(quantized)
+    with pytest.raises(ValueError, match="w2 must have shape"):
+        quantized.experts.load_state_dict(layer(expert_bias=True).experts.state_dict() | {"w2": torch.ones(3, 2, 2)})
+    assert stored(quantized) == before
+
+
+BACK_TO_FLOATS = {
+    "dequantize": lambda module: module.experts.dequantize(),
+    "load": lambda module: module.load_state_dict(layer().state_dict()),
+    "set_weights": lambda module: module.experts.set_weights(*layer().experts.parameters()),
+}
+
+
+@pytest.mark.parametrize("way", BACK_TO_FLOATS)
+@pytest.mark.parametrize("cast_later", [False, True])
+@pytest.mark.parametrize("trainable", [False, True])
+def test_floats_come_back_in_the_layers_type_and_as_frozen_as_they_were(way, cast_later, trainable):
+    module = layer(dtype=None if cast_later else torch.bfloat16).requires_grad_(trainable)
+    module.experts.quantize("int4")
+    BACK_TO_FLOATS[way](module.bfloat16() if cast_later else module)
+    assert [(p.dtype, p.requires_grad) for p in module.parameters()] == [(torch.bfloat16, trainable)] * 3
+    assert module(X.bfloat16()).dtype == torch.bfloat16
+
+
+def test_set_weights_keeps_each_weight_frozen_or_not():
+    experts = layer().experts
+    experts.w13.requires_grad_(False)
+    experts.set_weights(experts.w13.data, experts.w2.data)
+    assert (experts.w13.requires_grad, experts.w2.requires_grad) == (False, True)
+
+
+def test_moving_and_loading_under_inference_mode_leave_ordinary_tensors(quantized):
+    fresh, dense = layer(1, expert_bias=True), copy.deepcopy(quantized)
+    state = copy.deepcopy(fresh.state_dict())
+    with torch.inference_mode():
+        quantized.to("cpu").float()
+        fresh.load_state_dict(quantized.state_dict())
+        dense.load_state_dict(state)
+    for module in (quantized, fresh, dense):
+        assert not any(tensor.is_inference() for tensor in (*module.parameters(), *module.buffers()))
+        module(X).sum().backward()
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "block-fp8"])
+def test_quantising_ignores_the_default_device(recipe):
+    module, twin = layer(), layer()
+    with torch.device("meta"):
+        RECIPES[recipe](module.experts)
+    RECIPES[recipe](twin.experts)
+    assert stored(module) == stored(twin)
+
+
 def version_1(layout, codes, scale, zeros=None):
     """Both weights of one ungated expert of 32 by 32, with the same 16 or 32 bytes in each row."""
     parts = {"layout": torch.tensor(layout), "codes": torch.tensor([[codes] * 32], dtype=torch.uint8), "scale": scale}

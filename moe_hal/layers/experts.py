@@ -1,5 +1,6 @@
 """A layer's expert weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, read_stored, replace_weight, unwrap
 
 _LEGENDS = {"w13": "[E, 2I, H], or [E, I, H] with no gate", "w2": "[E, H, I]"}
+_BIAS_LEGENDS = {"b13": "[E, 2I], or [E, I] with no gate", "b2": "[E, H]"}
 
 
 class Experts(nn.Module):
@@ -52,6 +54,9 @@ class Experts(nn.Module):
         self.w2 = parameter(hidden_size, intermediate_size)
         self.b13 = parameter(projected) if bias else None
         self.b2 = parameter(hidden_size) if bias else None
+        # What a quantised weight would be as a parameter.
+        self._float_type = self.w13.dtype
+        self._trainable = dict.fromkeys(_LEGENDS, True)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -74,26 +79,35 @@ class Experts(nn.Module):
             quantize(self.w2, format, group_size=group_size, zero_points=zero_points),
         )
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> "Experts":
-        """Turns quantised weights back into trainable parameters of `dtype`."""
+    def dequantize(self, dtype: torch.dtype | None = None) -> "Experts":
+        """Turns quantised weights back into parameters, of the layer's float type unless `dtype` is given.
+
+        They are trainable if they were before.
+        """
         for name in _LEGENDS:
             weight = unwrap(getattr(self, name))
             if isinstance(weight, QuantizedWeight):
-                replace_weight(self, name, nn.Parameter(weight.dequantize(dtype)))
+                self._hold(name, weight.dequantize(dtype or self._dtype()))
         return self
 
     def set_weights(self, w13: Tensor | QuantizedWeight, w2: Tensor | QuantizedWeight) -> "Experts":
-        """Takes these weights, such as `moe_hal.convert` gives. They are copied only to reach the layer's device."""
+        """Takes these weights, such as `moe_hal.convert` gives. Frozen parameters stay frozen.
+
+        They are copied only to reach the layer's device and float type. A layer on `meta` takes them as they are.
+        """
         weights = {"w13": w13, "w2": w2}
         for name, weight in weights.items():
             if not isinstance(weight, QuantizedWeight) and not _holds_plain_floats(weight):
                 found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
                 raise TypeError(f"{name} must be a float tensor, Fp8Weight, Int4Weight or Mxfp4Weight, but is {found}")
             check_shape(name, weight.shape, _LEGENDS[name], getattr(self, name).shape)
+        dtype = self._dtype()
         for name, weight in weights.items():
             device = getattr(self, name).device
-            placed = weight if device.type == "meta" else weight.to(device)
-            replace_weight(self, name, nn.Parameter(placed) if isinstance(placed, Tensor) else StoredWeight(placed))
+            if device.type != "meta":
+                weights[name] = weight.to(device, dtype) if isinstance(weight, Tensor) else weight.to(device)
+        for name, weight in weights.items():
+            self._hold(name, weight if isinstance(weight, Tensor) else StoredWeight(weight))
         return self
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
@@ -109,25 +123,55 @@ class Experts(nn.Module):
             device=self.backend,
         )
 
+    def _dtype(self) -> torch.dtype:
+        return next((parameter.dtype for parameter in self.parameters(recurse=False)), self._float_type)
+
+    def _hold(self, name: str, weight: Tensor | StoredWeight) -> None:
+        if isinstance(current := getattr(self, name), Tensor):
+            self._float_type, self._trainable[name] = current.dtype, current.requires_grad
+        held = nn.Parameter(weight, self._trainable[name]) if isinstance(weight, Tensor) else weight
+        replace_weight(self, name, held)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
+        self._float_type = fn(torch.empty(0, dtype=self._dtype(), device=self.w13.device)).dtype
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
-        for name in _LEGENDS:
-            self._make_room(name, state_dict, prefix + name)
+        # Loading copies values, and must not leave inference tensors in the layer.
+        with torch.inference_mode(False):
+            rooms = {name: self._room_for(name, state_dict, prefix + name) for name in _LEGENDS}
+            if changing := {name: room for name, room in rooms.items() if room is not None}:
+                # The room is uninitialised, so nothing may fail between taking it and filling it.
+                for name, legend in (_LEGENDS | _BIAS_LEGENDS).items():
+                    if (key := prefix + name) in state_dict and (current := getattr(self, name)) is not None:
+                        _check_loadable(key, state_dict[key], legend, current)
+                for name, room in changing.items():
+                    self._hold(name, room)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
-    def _make_room(self, name: str, state_dict: dict[str, Any], key: str) -> None:
-        """Gives a weight the form that it has in `state_dict`, for torch to copy into."""
+    def _room_for(self, name: str, state_dict: dict[str, Any], key: str) -> Tensor | StoredWeight | None:
+        """An empty weight of the form in `state_dict`, for torch to copy into. None if the present one will do."""
         current = getattr(self, name)
         if any(found.startswith(f"{key}.") for found in state_dict):
             stored = StoredWeight(read_stored(state_dict, key))
             check_shape(key, stored.shape, _LEGENDS[name], current.shape)
             if not (isinstance(current, StoredWeight) and current.has_form_of(stored)):
-                replace_weight(self, name, stored.to_empty(device=current.device))
+                return stored.to_empty(device=current.device)
         elif key in state_dict and isinstance(current, StoredWeight):
-            check_shape(key, state_dict[key].shape, _LEGENDS[name], current.shape)
-            replace_weight(self, name, nn.Parameter(torch.empty_like(state_dict[key], device=current.device)))
+            return torch.empty(current.shape, dtype=self._dtype(), device=current.device)
+        return None
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size}), {self.activation}"
+
+
+def _check_loadable(key: str, found: Any, legend: str, current: Tensor | StoredWeight) -> None:
+    if not _holds_plain_floats(found):
+        raise TypeError(f"{key} must be a float tensor, but is {getattr(found, 'dtype', type(found).__name__)}")
+    if found.is_meta and current.device.type != "meta":
+        raise ValueError(f"{key} is on the meta device, so it has no values to load")
+    check_shape(key, found.shape, legend, current.shape)
 
 
 def _holds_plain_floats(weight: object) -> bool:

@@ -113,7 +113,7 @@ def _e2m1_error(magnitudes: Tensor) -> Tensor:
 
 def _bounded(span: Tensor, steps: float, ceiling: Tensor | float, dtype: torch.dtype) -> Tensor:
     """span / steps as a scale of `dtype`: zero, or a normal number that rounding has not lifted above `ceiling`."""
-    size = (span.abs() / steps).clamp_(min=_TINY).minimum(torch.as_tensor(ceiling * (1 - torch.finfo(dtype).eps)))
+    size = (span.abs() / steps).clamp_(min=_TINY).clamp_(max=ceiling * (1 - torch.finfo(dtype).eps))
     return (size * span.sign()).to(dtype)
 
 

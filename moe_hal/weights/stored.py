@@ -63,11 +63,14 @@ class StoredWeight(nn.Module):
             # Casts leave integers alone, all but `Module.type`.
             bits = tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
             moved = fn(bits)
+            if moved is bits:  # Under inference_mode, a view of another type would be an inference tensor.
+                return tensor
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
         self.codes, self.scale = keeping_type(self.codes), keeping_type(self.scale)
         self.zeros = None if self.zeros is None else keeping_type(self.zeros)
-        self.layout = torch.tensor(self._layout, device=self.device)
+        if self.layout.device != self.device:
+            self.layout = torch.tensor(self._layout, device=self.device)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
