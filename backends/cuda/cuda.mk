@@ -1,7 +1,7 @@
 # `gpu-check` uses the machine's own Python and torch, since a GPU machine may have no network to fill .venv from.
 WHEELS ?= .whl
 OUT ?= build/gpu-check
-SUITE_SECONDS ?= 390
+SUITE_SECONDS ?= 360
 GPU_BENCH_FLAGS ?= --tokens 1,8,64,512,2048,8192 --seconds 0.3
 GPU_SITE := $(abspath build/gpu-site)
 GPU_BENCH = $(PYTHON) -m moe_hal bench --device cuda $(GPU_BENCH_FLAGS)

@@ -1,3 +1,6 @@
+# The small cases, so that it ends and writes its report within the time that `gpu-check` gives it.
+METAX_CHECK_FLAGS ?= --size small
+
 .PHONY: gpu-check-metax
 
 # Holds the MetaX kernels, built by nvcc, to the suite on an NVIDIA card. `gpu-check` calls it, and sets OUT.

@@ -106,6 +106,7 @@ CALLS = {
     "mxfp4_untransposed": lambda kernels: untransposed(kernels, PREFILL, "mxfp4"),
     "fp32_decode": lambda kernels: run_experts(kernels, DECODE, dtype=FP32),
     "unaligned_prefill": lambda kernels: run_experts(kernels, PREFILL, hidden=2047, width=767),
+    "unaligned_fp8_prefill": lambda kernels: run_experts(kernels, PREFILL, "fp8", BF16, 2047, 767),
     "weight_grad": weight_grad,
 }
 # The other mixtures of tiling, format and option, which take some minutes more.
@@ -127,7 +128,7 @@ MORE_CALLS = {
     "fp32_prefill": lambda kernels: run_experts(kernels, PREFILL, dtype=FP32),
     "fp32_quantized": lambda kernels: [run_experts(kernels, tokens, "int4", FP32) for tokens in (DECODE, PREFILL)],
     "unaligned_decode": lambda kernels: run_experts(kernels, DECODE, hidden=2047, width=767),
-    "unaligned_fp8": lambda kernels: [run_experts(kernels, t, "fp8", BF16, 2047, 767) for t in (DECODE, PREFILL)],
+    "unaligned_fp8_decode": lambda kernels: run_experts(kernels, DECODE, "fp8", BF16, 2047, 767),
     "narrow_weight_grads": lambda kernels: [weight_grad(kernels, dtype=FP32), weight_grad(kernels, 1535, 2047)],
     "activation_grads": lambda kernels: [
         activation_grad(kernels, Activation(*form))

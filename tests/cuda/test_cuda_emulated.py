@@ -77,6 +77,7 @@ def test_every_tiling_of_every_card_gives_right_results(subject, recorder):
         recorder.card = CARDS[name]
         check_experts(subject, PREFILL, "fp8", FP16, hidden=160, width=160)
     check_experts(subject, PREFILL, "dense")
+    check_experts(subject, PREFILL, "dense", FP32, hidden=48, width=32)
 
     def shapes(found):
         return {tiling._replace(stages=0) for tiling in found if tiling}  # The interpreter has no pipeline.

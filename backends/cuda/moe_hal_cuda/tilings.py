@@ -55,7 +55,7 @@ def choose(card: Card, rows: int, wide: bool, quantized: bool = False, sums: int
         # Quantised weights are the left operand, of which a group of four warps takes 64 rows.
         columns, depth, warps = 64 if quantized else 64 // sums, 128, 4
     elif not wide:
-        return Tiling(rows, 64 // sums, 16, warps=8, stages=_FEWEST_STAGES)
+        return Tiling(rows, (32 if quantized else 64) // sums, 16, warps=8, stages=_FEWEST_STAGES)
     elif not card.multiplies_from_shared:
         columns, depth, warps = 128 // sums, 64, 8
     else:
