@@ -108,6 +108,13 @@ def test_whole_experts_can_be_quantised_where_they_lie():
         assert_close(whole_state(sharded), dict(plain.state_dict()), rtol=0, atol=0)
 
 
+@on_ranks(2)
+def test_dequantised_experts_come_back_frozen_and_in_the_layer_s_type():
+    sharded = sharded_copy(make_layer(4, hidden=32, width=32).requires_grad_(False), "experts")
+    sharded.experts.quantize("int4").bfloat16().dequantize()
+    assert (sharded.experts.w2.dtype, sharded.experts.w2.requires_grad) == (torch.bfloat16, False)
+
+
 def test_the_width_is_cut_as_evenly_as_its_groups_allow():
     w13, w2 = (quantize(torch.empty(1, rows, 2880, device="meta"), "mxfp4") for rows in (5760, 2880))
     assert sorted(cuts.cut_width(w13, w2, INTERLEAVED, 4).w2.scale.sizes) == [22, 22, 23, 23]

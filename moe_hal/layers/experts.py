@@ -1,12 +1,12 @@
 """A layer's expert weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
+from moe_hal.layers.holder import WeightHolder
 from moe_hal.layers.placement import place
 from moe_hal.operators.checks import check_count, check_shape
 from moe_hal.operators.experts import fused_experts
@@ -19,7 +19,7 @@ _LEGENDS = {"w13": "[E, 2I, H], or [E, I, H] with no gate", "w2": "[E, H, I]"}
 _BIAS_LEGENDS = {"b13": "[E, 2I], or [E, I] with no gate", "b2": "[E, H]"}
 
 
-class Experts(nn.Module):
+class Experts(WeightHolder):
     """E feed-forward networks, held as the `w13`, `w2`, `b13` and `b2` of `fused_experts`.
 
     `w13` and `w2` are each a parameter or, once quantised, a frozen `StoredWeight`. `load_state_dict` gives them the
@@ -40,8 +40,9 @@ class Experts(nn.Module):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        check_count("intermediate_size", intermediate_size)
+        super().__init__(dtype=dtype)
+        hidden_size, num_experts = check_count("hidden_size", hidden_size), check_count("num_experts", num_experts)
+        intermediate_size = check_count("intermediate_size", intermediate_size)
         self.hidden_size, self.intermediate_size, self.num_experts = hidden_size, intermediate_size, num_experts
         self.activation = as_activation(activation)
         where, self.backend = place(device)
@@ -54,9 +55,6 @@ class Experts(nn.Module):
         self.w2 = parameter(hidden_size, intermediate_size)
         self.b13 = parameter(projected) if bias else None
         self.b2 = parameter(hidden_size) if bias else None
-        # What a quantised weight would be as a parameter.
-        self._float_type = self.w13.dtype
-        self._trainable = dict.fromkeys(_LEGENDS, True)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -123,19 +121,10 @@ class Experts(nn.Module):
             device=self.backend,
         )
 
-    def _dtype(self) -> torch.dtype:
-        return next((parameter.dtype for parameter in self.parameters(recurse=False)), self._float_type)
-
     def _hold(self, name: str, weight: Tensor | StoredWeight) -> None:
-        if isinstance(current := getattr(self, name), Tensor):
-            self._float_type, self._trainable[name] = current.dtype, current.requires_grad
+        self._remember(name)
         held = nn.Parameter(weight, self._trainable[name]) if isinstance(weight, Tensor) else weight
         replace_weight(self, name, held)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
-        self._float_type = fn(torch.empty(0, dtype=self._dtype(), device=self.w13.device)).dtype
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         # Loading copies values, and must not leave inference tensors in the layer.

@@ -53,12 +53,12 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        checks.check_count("num_shared_experts", num_shared_experts, minimum=0)
+        num_shared_experts = checks.check_count("num_shared_experts", num_shared_experts, minimum=0)
         if shared_intermediate_size is not None:
             checks.check_count("shared_intermediate_size", shared_intermediate_size)
             if not num_shared_experts:
                 raise ValueError("shared_intermediate_size is set, but there are none; pass num_shared_experts=1 too")
-        self.hidden_size = hidden_size
+        self.hidden_size = checks.check_count("hidden_size", hidden_size)
         self.token_groups: tuple[str, ...] | None = None
         self.router = Router(
             hidden_size,

@@ -44,9 +44,8 @@ class Router(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_count("hidden_size", hidden_size)
-        check_count("num_experts", num_experts)
-        check_routing(num_experts, top_k, score, groups)
+        hidden_size, num_experts = check_count("hidden_size", hidden_size), check_count("num_experts", num_experts)
+        top_k = check_routing(num_experts, top_k, score, groups)
         if not 0 <= bias_update_rate < math.inf:
             raise ValueError(f"bias_update_rate must be a positive number, or 0 for none, but is {bias_update_rate}")
         self.bias_update_rate, self.balanced = bias_update_rate, balanced

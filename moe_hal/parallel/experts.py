@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moe_hal.layers.experts import Experts
+from moe_hal.layers.holder import WeightHolder
 from moe_hal.operators.checks import check_shape, device_name
 from moe_hal.operators.experts import fused_experts
 from moe_hal.parallel import cuts
@@ -24,7 +25,7 @@ from moe_hal.weights.stored import StoredWeight, read_stored, replace_weight, un
 _WEIGHTS = ("w13", "w2")
 
 
-class ShardedExperts(nn.Module):
+class ShardedExperts(WeightHolder):
     """Takes the place of `Experts`, with the same call and the same `state_dict`.
 
     Float weights are DTensors, so optimisers' states are sharded and saved rightly too. A DTensor cannot hold a slice
@@ -39,7 +40,7 @@ class ShardedExperts(nn.Module):
     expert_map: Tensor | None
 
     def __init__(self, whole: Experts, mesh: DeviceMesh, plan: Plan, top_k: int) -> None:
-        super().__init__()
+        super().__init__(like=whole)
         self.hidden_size, self.intermediate_size = whole.hidden_size, whole.intermediate_size
         self.num_experts, self.activation, self.backend = whole.num_experts, whole.activation, whole.backend
         self.mesh, self.ranks, self.plan = mesh, Ranks.of(mesh), plan
@@ -143,11 +144,11 @@ class ShardedExperts(nn.Module):
             self._hold(name, part)
         return self
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> "ShardedExperts":
+    def dequantize(self, dtype: torch.dtype | None = None) -> "ShardedExperts":
         self._require_whole_experts("dequantize")
         for name in _WEIGHTS:
             if isinstance(part := self.local(name), QuantizedWeight):
-                self._hold(name, part.dequantize(dtype))
+                self._hold(name, part.dequantize(dtype or self._dtype()))
         return self
 
     def _require_whole_experts(self, action: str) -> None:
@@ -164,12 +165,12 @@ class ShardedExperts(nn.Module):
         self._hold("w2", self.cut.w2.part(w2, self.ranks.rank))
 
     def _hold(self, name: str, part: AnyWeight) -> None:
+        self._remember(name)
         if isinstance(part, QuantizedWeight):
             placed = part if part.device.type == "meta" else part.to(self.mesh.device_type)
             replace_weight(self, name, StoredWeight(placed))
         else:
-            trainable = getattr(getattr(self, name), "requires_grad", True)
-            replace_weight(self, name, nn.Parameter(self._as_held(name, part), trainable))
+            replace_weight(self, name, nn.Parameter(self._as_held(name, part), self._trainable[name]))
 
     def _as_held(self, name: str, part: Tensor) -> DTensor:
         if not self.splits_width:
@@ -184,7 +185,7 @@ class ShardedExperts(nn.Module):
             self.expert_map = cuts.expert_map(self.cut.b13.sizes, self.ranks.rank, self.w13.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ShardedExperts":
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         self._map_experts()  # `to_empty` has wiped it, and `type` cast it.
         return self
 

@@ -47,7 +47,10 @@ class QuantizedWeight(ABC):
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that make up this weight, by field name."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        # Torch 2.10 cannot trace vars() of a dataclass.
+        names: tuple[str, ...] = self.__match_args__
+        values = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The [E, out, in] values."""
