@@ -99,7 +99,8 @@ class Multiplication {
   // With no scales to wait for, a panel is decoded on its way in.
   template <class Codes>
   void run_dense() {
-    const bool whole = strip_.columns.size() % kStreams == 0 && matrix_.bytes_for(matrix_.columns) % kVectorBytes == 0;
+    const bool whole =
+        strip_.columns.size() % kStreams<Codes> == 0 && matrix_.bytes_for(matrix_.columns) % kVectorBytes == 0;
     if (whole && rows_ <= kMostStreamedRows<Codes>) return run_streamed<Codes>();
     for_blocks<kDenseDepth>(transposing_ticks(4 * kBlockSteps / Codes::kSteps),
                             [&](Range tile, Range depth, Block block) {
@@ -111,9 +112,9 @@ class Multiplication {
   template <class Codes>
   void run_streamed() {
     const Range columns = strip_.columns;
-    for (int64_t column = columns.begin; column < columns.end; column += kStreams) {
-      const char* next = matrix_.data.at(column + kStreams, 0);
-      if (column + kStreams == columns.end && next_) next = next_->matrix.data.at(next_->columns.begin, 0);
+    for (int64_t column = columns.begin; column < columns.end; column += kStreams<Codes>) {
+      const char* next = matrix_.data.at(column + kStreams<Codes>, 0);
+      if (column + kStreams<Codes> == columns.end && next_) next = next_->matrix.data.at(next_->columns.begin, 0);
       const Streams streams{matrix_.data.at(column, 0),
                             next,
                             matrix_.data.row_stride,

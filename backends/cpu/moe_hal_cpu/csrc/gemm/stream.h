@@ -1,18 +1,21 @@
 // Dense weights times a few rows, where memory is the limit.
 //
 // Squares go from memory through registers into the sums, with no panel. Only kStreams weight rows are open at a
-// time, each read from end to end, which is as many as the hardware prefetchers follow. The chains of steps are those
-// of gemm/tile.h, so the bits are the same.
+// time, each read from end to end while the next ones are prefetched. The chains of steps are those of gemm/tile.h, so
+// the bits are the same.
 #pragma once
+
+#include <algorithm>
 
 #include "gemm/decoders.h"
 #include "gemm/prefetch.h"
 
 namespace moe::cpu {
 
-constexpr int kStreams = 16;
-constexpr int kStreamVectors = kStreams / kLanes;
-constexpr int64_t kStreamLead = 512;  // How many bytes ahead each row is prefetched.
+// Rows a power of two apart share a cache set, which may have only 8 ways. Narrow weights need more all the same,
+// since each vector of rows is one chain of steps, and theirs are twice as long for the bytes.
+template <class Codes>
+constexpr int kStreams = std::max(kLanes, 8 * Codes::kSteps);
 
 // A square and the sums must fit the registers together.
 template <class Codes>
@@ -26,6 +29,15 @@ struct Streams {
   float* sums;
   int64_t sums_stride;
 };
+
+// Fetches as many lines of the next rows as are being read of these, but in address order.
+template <int kLines>
+MOE_INLINE void prefetch_next(const Streams& streams, int64_t byte) {
+  const int64_t offset = byte * kLines, gap = streams.stride - streams.bytes;
+  const char* const first = streams.next + offset + (gap ? offset / streams.bytes * gap : 0);
+  MOE_UNROLL
+  for (int line = 0; line < kLines; line++) __builtin_prefetch(first + line * kCacheLine);
+}
 
 template <class Math, class Codes, int kRows>
 MOE_INLINE void stream_square(const char* weights, int64_t stride, const uint32_t* rows, Floats (&sums)[kRows]) {
@@ -45,18 +57,13 @@ __attribute__((noinline)) void stream_rows(const Streams streams, int count) {
   if constexpr (kRows > 1) {
     if (count < kRows) return stream_rows<Math, Codes, kRows - 1>(streams, count);
   }
-  constexpr int kSquareSteps = kLanes * Codes::kSteps;
+  constexpr int kSquareSteps = kLanes * Codes::kSteps, kStreamVectors = kStreams<Codes> / kLanes;
   for (int64_t byte = 0, step = 0; byte < streams.bytes;) {
     const bool first = byte == 0;
     const uint32_t* rows = streams.rows + step / kBlockSteps * kRows * kBlockSteps + step % kBlockSteps;
     Floats sums[kStreamVectors][kRows] = {};
     do {
-      const int64_t lead = byte + kStreamLead;
-      const char* ahead = lead < streams.bytes ? streams.weights + lead : streams.next + (lead - streams.bytes);
-      if (byte % kCacheLine == 0) {
-        MOE_UNROLL
-        for (int i = 0; i < kStreams; i++) __builtin_prefetch(ahead + i * streams.stride, 0, 2);
-      }
+      if (byte % kCacheLine == 0) prefetch_next<kStreams<Codes>>(streams, byte);
       MOE_UNROLL
       for (int v = 0; v < kStreamVectors; v++) {
         stream_square<Math, Codes>(streams.weights + v * kLanes * streams.stride + byte, streams.stride, rows, sums[v]);
