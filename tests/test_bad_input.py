@@ -197,3 +197,8 @@ def test_groups_take_integers():
 
 def test_a_negative_total_in_a_tensor_shows_as_nan():
     assert call("aux_loss", total_tokens=torch.tensor(-4)).isnan()
+
+
+def test_a_bad_id_stays_bad_when_packed_where_assertions_are_compiled_out(monkeypatch):
+    monkeypatch.setattr("moe_hal.torch_ops.routing.check_ids", lambda *_: None)
+    assert moe_hal.pack_routes(torch.tensor([127, -1, 300, -257]), 128).tolist() == [127, -1, -2, -2]

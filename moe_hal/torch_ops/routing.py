@@ -71,7 +71,8 @@ def _packed_output(ids: Tensor, num_experts: int, dtype: torch.dtype) -> Tensor:
 
 def _run_pack(kernels: Dispatcher, out: Tensor, ids: Tensor, num_experts: int, dtype: torch.dtype) -> None:
     check_ids(ids, num_experts)
-    out.copy_(ids)
+    # Some builds of torch compile device assertions out. There a bad id must stay bad, not wrap into a good one.
+    out.copy_(torch.where((ids >= -1) & (ids < num_experts), ids, -2))
 
 
 # An op, so that compiled code keeps the check.
