@@ -1,9 +1,34 @@
 """Fixtures that several test files share."""
 
+import os
+import sys
+
 import pytest
+import torch
 
 from moe_hal.backend.discovery import plugins
 from moe_hal.backend.selection import _backend_for
+
+
+def process_settings():
+    return {
+        "environment": {name: value for name, value in os.environ.items() if name.startswith(("MOE_HAL", "CXX"))},
+        "plugins": [plugin.name for plugin in plugins()],
+        "threads": torch.get_num_threads(),
+        "defaults": (torch.get_default_dtype(), torch.get_default_device()),
+        "modes": (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()),
+    }
+
+
+@pytest.fixture(autouse=True)
+def _leaves_nothing_behind():
+    """Which files share a worker depends on timing, so a test that leaks a setting must fail by itself."""
+    before = process_settings()
+    yield
+    # `register` has no inverse, and commands call it too.
+    if moe := sys.modules.get("transformers.integrations.moe"):
+        moe.ExpertsInterface._global_mapping.pop("moe_hal", None)
+    assert process_settings() == before
 
 
 @pytest.fixture

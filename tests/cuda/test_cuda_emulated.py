@@ -185,14 +185,8 @@ def test_a_tiny_qwen3_moe_matches_eager(monkeypatch):
     monkeypatch.setenv("MOE_HAL_EMULATE", "1")
     register("cuda")
     calls = []
-    try:
-        with (
-            torch.no_grad(),
-            get_backend("cuda").dispatcher.observed_by(lambda name, _, own: calls.append((name, own))),
-        ):
-            logits = tiny_model("qwen3_moe", "moe_hal")(token_ids()).logits
-    finally:
-        register()
+    with torch.no_grad(), get_backend("cuda").dispatcher.observed_by(lambda name, _, own: calls.append((name, own))):
+        logits = tiny_model("qwen3_moe", "moe_hal")(token_ids()).logits
     assert_close(logits, tiny_model("qwen3_moe")(token_ids()).logits, rtol=1e-4, atol=2e-5)
     assert calls == [("fused_experts", True)] * 2
 

@@ -97,6 +97,5 @@ def test_qwen3_with_128_experts_matches_eager(metax):
     served = []
     with metax.backend.dispatcher.observed_by(lambda name, _, taken: served.append((name, taken))), torch.no_grad():
         logits = tiny_model("qwen3_moe", "moe_hal", **shape)(token_ids()).logits
-    register()
     assert served == [("fused_experts", True)] * 2
     assert_close(logits, tiny_model("qwen3_moe", **shape)(token_ids()).logits, rtol=1e-4, atol=2e-5)
