@@ -4,6 +4,8 @@ import dataclasses
 import json
 import re
 import shlex
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -128,6 +130,44 @@ def test_a_run_that_shows_nothing_fails_and_replaces_an_old_report(spec, argumen
     assert result.exit_code == 1
     assert message in result.output
     assert json.loads(path.read_text())["passed"] is False
+
+
+def test_a_crash_leaves_no_earlier_pass_in_the_report(tmp_path):
+    path, left = tmp_path / "report.json", []
+    path.write_text('{"passed": true}')
+
+    def about_to_crash():
+        left.append(json.loads(path.read_text()))
+        raise OSError
+
+    command_line(spec_of(None, load=about_to_crash), "--device", "trial", "--report", str(path))
+    assert [(report["passed"], report["objections"]) for report in left] == [(False, ["the run did not finish"])]
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_the_run(tmp_path):
+    spec = spec_of(None, load=lambda: pytest.fail("the run began"))
+    result = command_line(spec, "--device", "trial", "--report", str(tmp_path / "absent" / "report.json"))
+    assert result.exit_code == 1
+    assert re.fullmatch(r"error: .*No such file or directory.*absent/report\.json'\n", result.stderr)
+
+
+def test_generated_cases_do_not_depend_on_the_modules_that_are_loaded(tmp_path, monkeypatch):
+    def drawn():
+        calls = []
+
+        def combine_rows(rows, *rest):
+            calls.append((rows.shape, rows[0, 0].item()))
+            RIGHT.combine_rows(rows, *rest)
+
+        with temporary_backend(spec_of(Kernels(combine_rows=combine_rows))):
+            assert run(Settings("trial", select="test_generated and layout and 40 and float32")).passed
+        return calls
+
+    before, module = drawn(), ModuleType("literals")
+    module.__file__ = str(tmp_path / "literals.py")
+    (tmp_path / "literals.py").write_text(str(list(range(100, 1000))))
+    monkeypatch.setitem(sys.modules, "literals", module)
+    assert drawn() == before
 
 
 def test_a_failure_shows_its_worst_element_and_a_command_that_repeats_it():

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from moe_hal.cli.common import fail, reporting_errors
 from moe_hal.conformance import Settings, Size
 
 
@@ -26,13 +27,11 @@ def conform(
     """Check a backend against the reference, and show which kernels are right, wrong or missing."""
     if emulate:
         os.environ["MOE_HAL_EMULATE"] = "1"
-    if report is not None and not report.parent.is_dir():
-        raise typer.BadParameter(f"the folder {report.parent} does not exist", param_hint="--report")
     try:
         from moe_hal.conformance.runner import run
     except ModuleNotFoundError as error:
-        typer.echo(f"The suite needs {error.name}: pip install 'moe-hal[conformance]'", err=True)
-        raise typer.Exit(1) from error
+        fail(f"the suite needs {error.name}; install it with: pip install 'moe-hal[conformance]'")
 
-    settings = Settings(device, emulate, size, select, exit_first, complete, report)
-    raise typer.Exit(0 if run(settings).passed else 1)
+    with reporting_errors():
+        results = run(Settings(device, emulate, size, select, exit_first, complete, report))
+    raise typer.Exit(0 if results.passed else 1)

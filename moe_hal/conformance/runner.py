@@ -25,6 +25,9 @@ HERE = Path(__file__).parent
 
 def run(settings: Settings) -> Results:
     """Runs the suite, prints what it finds, and writes the report if one is asked for."""
+    if settings.report is not None:
+        # A kernel may crash the process, which must not leave an earlier pass in this file.
+        write_report(Results(settings, None, errors=["the run did not finish"]), settings.report)
     display = Display()
     try:
         backend = _backend(settings)

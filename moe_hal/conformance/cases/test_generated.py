@@ -19,6 +19,10 @@ from moe_hal.options import SCORES
 
 _Value = TypeVar("_Value")
 
+# Hypothesis mixes in the literals of whatever local modules are loaded, so the same seed would give other examples in
+# another process. We draw from a range where no literal lies.
+_FAR = 3**30
+
 
 class Draws:
     """One example's choices. A failure lists each by name."""
@@ -28,7 +32,7 @@ class Draws:
         torch.manual_seed(self.integer("seed", 0, 999))
 
     def integer(self, name: str, low: int, high: int) -> int:
-        return self._data.draw(st.integers(low, high), label=name)
+        return self._data.draw(st.integers(_FAR + low, _FAR + high).map(lambda value: value - _FAR), label=name)
 
     def one_of(self, name: str, *values: _Value) -> _Value:
         return self._data.draw(st.sampled_from(values), label=name)
