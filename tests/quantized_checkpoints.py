@@ -47,6 +47,14 @@ def channel_fp8(key, weight):
     return {key: result.codes[0], f"{key}_scale": result.scale[0]}, result.dequantize()[0]
 
 
+def transposed_channel_fp8(key, weight):
+    """Experts that are stored as [E, in, out] have their scales as [E, 1, out]."""
+    if weight.ndim == 2:
+        return channel_fp8(key, weight)
+    result = quantize(weight.mT, "fp8")
+    return {key: result.codes.mT, f"{key}_scale": result.scale.mT}, result.dequantize().mT
+
+
 def gpt_oss(key, weight):
     if weight.ndim == 2:
         return {key: weight}, weight
@@ -96,6 +104,7 @@ LAYOUTS = {
     "block-fp8": (block_fp8, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": BLOCK}),
     "tensor-fp8": (tensor_fp8, {"quant_method": "fp8", "activation_scheme": "static"}),
     "channel-fp8": (channel_fp8, compressed_tensors("float-quantized", type="float", num_bits=8, strategy="channel")),
+    "transposed-channel-fp8": (transposed_channel_fp8, {"quant_method": "fp8"}),
     "mxfp4": (gpt_oss, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}),
     "gptq": (gptq, {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": False, "sym": False}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}),

@@ -120,6 +120,15 @@ def test_block_fp8_gives_transformers_values(scale_fmt):
     assert result.codes.data_ptr() == codes.data_ptr()
 
 
+@pytest.mark.parametrize("experts", [(), (4,)])
+@pytest.mark.parametrize("columns", [4, 6])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_fp8_scales_lie_along_the_axis_that_their_shape_says(experts, columns, by_column):
+    codes = torch.randn(*experts, 4, columns).to(torch.float8_e4m3fn)
+    scale = torch.rand(*experts, *((1, columns) if by_column else (4, 1)))
+    assert torch.equal(convert.from_fp8(codes, scale, block=None).dequantize().view(codes.shape), codes.float() * scale)
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz])
 def test_other_kinds_of_fp8_are_refused(dtype):
     with pytest.raises(ValueError, match=str(dtype)):

@@ -1,5 +1,6 @@
 """`quantize`: how close it comes, and what it does with extreme and bad input."""
 
+import numpy
 import pytest
 import torch
 
@@ -125,6 +126,11 @@ def test_no_experts_and_meta_tensors(recipe):
     assert quantize(torch.empty(0, 4, 128), **recipe).dequantize().shape == (0, 4, 128)
     result = quantize(torch.empty(3, 4, 128, device="meta"), **recipe)
     assert (result.device.type, result.shape) == ("meta", (3, 4, 128))
+
+
+def test_a_group_size_may_be_a_numpy_integer():
+    weight = normal(1, 2, 256)
+    assert same(quantize(weight, "int4", group_size=numpy.int8(64)), quantize(weight, "int4", group_size=64))
 
 
 @each_recipe

@@ -62,7 +62,7 @@ def test_casts_trains_its_routers_and_compiles():
         each(token_ids(), labels=token_ids()).loss.backward()
     gradients = [each.model.layers[0].mlp.router.weight.grad for each in (model, twin)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-    block, x = model.model.layers[0].mlp, torch.randn(2, 3, 32)
+    block, x = model.model.layers[0].mlp, torch.randn(2, 3, 32, generator=torch.Generator().manual_seed(0))
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x))
 
@@ -167,6 +167,7 @@ def test_dequantize_gives_an_ordinary_model_again(family, tmp_path):
         ("aria", "block-fp8", "fp8"),  # And transposed.
         ("mixtral", "tensor-fp8", "fp8"),
         ("qwen3_moe", "channel-fp8", "fp8"),
+        ("gpt_oss", "transposed-channel-fp8", "fp8"),
         ("gpt_oss", "mxfp4", "mxfp4"),
         ("qwen3_moe", "gptq", "int4"),
         ("mixtral", "awq", "int4"),

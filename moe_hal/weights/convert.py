@@ -50,13 +50,16 @@ def from_fp8(weight: Tensor, scale: Tensor, *, block: Sequence[int] | None = (12
         weight: float8_e4m3fn [out, in].
         scale: The checkpoint's `weight_scale_inv`, which multiplies the codes despite its name. Powers of two may come
             as exponent bytes (`scale_fmt="ue8m0"`).
-        block: The config's `weight_block_size`, or None if there is one scale for each matrix or row.
+        block: The config's `weight_block_size`, or None if there is one scale for each matrix, row or column.
     """
     codes = _with_expert_axis("weight", weight, "[out, in]")
     if codes.dtype != torch.float8_e4m3fn:
         raise ValueError(f"weight is {codes.dtype}, which cannot be converted exactly; FP8 codes must be float8_e4m3fn")
     if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):
         scale = scale.view(torch.float8_e8m0fnu).float()
+    # A square matrix has as many columns as rows, so only the scale's shape tells which it belongs to.
+    if block is None and scale.ndim == weight.ndim and scale.shape[-2] == 1 and scale.shape[-1] == codes.shape[2] > 1:
+        block = (codes.shape[1], 1)
     if block is None:
         shares = scale.numel() // max(len(codes), 1)
         if shares not in (1, codes.shape[1]) or shares * len(codes) != scale.numel():

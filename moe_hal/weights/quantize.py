@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -95,9 +96,9 @@ def _group_size(format: str, asked: int | None, columns: int) -> int:
         raise ValueError(f"format must be one of {QUANTIZED_FORMATS}, but is {format!r}")
     if asked is None:
         asked = _DEFAULT_GROUP_SIZES[format]
-    if isinstance(asked, bool) or not isinstance(asked, int):
+    if isinstance(asked, bool) or not isinstance(asked, (int, Integral)):
         raise TypeError(f"group_size must be an int, but is {type(asked).__name__}")
-    size = columns if asked == WHOLE_ROW else asked
+    size = columns if asked == WHOLE_ROW else int(asked)
 
     if format == "fp8":
         if size < 1:
