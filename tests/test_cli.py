@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 
 from moe_hal import BackendUnavailableError
 from moe_hal.backend import BackendSpec, Kernels
-from moe_hal.backend.discovery import plugins
-from moe_hal.backend.selection import _backend_for, temporary_backend
+from moe_hal.backend.selection import temporary_backend
 from moe_hal.cli import app
 from moe_hal.reference.plugin import KERNELS
 
@@ -24,14 +23,9 @@ TEMPLATE = "<{{ messages[0].content }}>{% if add_generation_prompt %}:{% endif %
 
 
 @pytest.fixture(autouse=True)
-def only_the_reference():
+def only_the_reference(plugin_table):
     """Hides the other backends, some of which take minutes to build."""
-    installed = plugins().copy()
-    plugins()[:] = [plugin for plugin in installed if plugin.name == "reference"]
-    _backend_for.cache_clear()
-    yield
-    plugins()[:] = installed
-    _backend_for.cache_clear()
+    plugin_table[:] = [plugin for plugin in plugin_table if plugin.name == "reference"]
 
 
 @pytest.fixture(scope="module")
@@ -173,8 +167,10 @@ def test_generate_without_transformers(checkpoint, monkeypatch):
     assert_fails(generate(checkpoint), re.escape("pip install 'moe-hal[transformers]'"))
 
 
-def test_an_empty_prompt(checkpoint):
+def test_an_empty_prompt_or_one_cut_inside_a_character(checkpoint):
     assert_fails(generate(checkpoint, prompt=""), "--prompt is empty")
+    cut = "café".encode()[:-1].decode(errors="surrogateescape")
+    assert_fails(generate(checkpoint, prompt=cut), "--prompt is not valid text at character 3")
 
 
 def test_a_missing_model(tmp_path):

@@ -1,5 +1,7 @@
 """`moe-hal generate` with quantised experts, and `moe-hal evaluate`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from quantized_checkpoints import sizes, write_checkpoint
@@ -7,6 +9,7 @@ from tiny_models import save_tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
 from moe_hal.cli import app
+from moe_hal.cli import evaluate as command
 from moe_hal.integrations.transformers.perplexity import perplexity
 
 PROSE = "The light of the sun is made of rays that bend unequally, and so a prism spreads it into colours. " * 2
@@ -83,6 +86,14 @@ def test_evaluate_reports_each_format(saved):
     assert float(rows[0][1]) == pytest.approx(original, rel=1e-4)
     for row in rows[1:]:
         assert float(row[2].removesuffix("%")) == pytest.approx(100 * (float(row[1]) / original - 1), abs=0.02)
+
+
+def test_evaluate_tokenizes_only_the_start_of_a_corpus_and_not_its_byte_order_mark(saved):
+    (saved[0] / "corpus.txt").write_text(PROSE * 1000, encoding="utf-8-sig")
+    with mock.patch.object(command, "_encode", wraps=command._encode) as encode:
+        result = evaluate(saved[0], "--tokens", 10, "--format", "original", text="corpus.txt")
+    assert "10 tokens of corpus.txt" in result.stdout
+    assert (PROSE * 5).startswith(encode.call_args.args[1])
 
 
 @pytest.mark.parametrize(

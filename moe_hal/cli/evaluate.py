@@ -14,6 +14,8 @@ from moe_hal.cli.generate import DEFAULT_MODEL, GroupSizeOption, ModelOption, Ze
 
 _PROMPT_TOKENS = 512
 _NEW_TOKENS = 65
+# Far more than any text averages. Tokenizing all of a corpus would take many times its size in memory.
+_CHARACTERS_FOR_A_TOKEN = 64
 
 
 class Format(str, Enum):
@@ -27,7 +29,8 @@ def evaluate(
     text: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A UTF-8 text file.")],
     model: ModelOption = DEFAULT_MODEL,
     formats: Annotated[
-        list[Format] | None, typer.Option("--format", help="May be repeated. Left out, all that apply.")
+        list[Format] | None,
+        typer.Option("--format", help="May be repeated. Left out, all; for a quantised model, original."),
     ] = None,
     group_size: GroupSizeOption = None,
     zero_points: ZeroPointsOption = False,
@@ -48,7 +51,7 @@ def evaluate(
     for heading in ("perplexity", "change", "MiB", "prefill tokens/s", "decode tokens/s"):
         table.add_column(heading, justify="right")
     with reporting_errors():
-        prose = _read(text)
+        prose = _read(text)[: _CHARACTERS_FOR_A_TOKEN * tokens]
         backend = get_backend(device)
         register(device)
         config = check_model(model)
@@ -85,7 +88,7 @@ def evaluate(
 
 def _read(text: Path) -> str:
     try:
-        return text.read_text(encoding="utf-8")
+        return text.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         fail(f"--text must be UTF-8, but {text} is not: {error}")
 

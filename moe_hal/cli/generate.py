@@ -15,7 +15,8 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 ModelOption = Annotated[str, typer.Option(help="A folder, or a name on the Hugging Face Hub.")]
 GroupSizeOption = Annotated[
-    int | None, typer.Option(help="Columns that share an int4 scale: 32 (the default), 64, 128, 256, or -1 for a row.")
+    int | None,
+    typer.Option(help="Columns that share a scale. For int4: 32 (the default), 64, 128, 256, or -1 for a row."),
 ]
 ZeroPointsOption = Annotated[bool, typer.Option("--zero-points", help="Give each int4 group a zero point.")]
 
@@ -44,6 +45,10 @@ def generate(
     """Answer a prompt with a pretrained model whose experts run on moe_hal."""
     if not prompt:
         fail("--prompt is empty")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:  # Python passes on such bytes as surrogates, which no tokenizer takes.
+        fail(f"--prompt is not valid text at character {error.start}; it may be cut short, or in another encoding")
     if quantize is None and (group_size is not None or zero_points):
         fail("--group-size and --zero-points need --quantize")
     recipe = {"format": quantize.value, "group_size": group_size, "zero_points": zero_points} if quantize else None
