@@ -110,6 +110,7 @@ def test_an_unknown_backend_is_refused_at_once():
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "ergo"])
 def test_a_model_compiles_to_one_graph(family):
+    torch.compiler.reset()  # All models share the code of a wrapper, and so its limit on recompiling.
     model = tiny_model(family, "moe_hal")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(logits_and_gradients(model, compiled), logits_and_gradients(model), rtol=1e-4, atol=2e-5)

@@ -28,7 +28,8 @@ PATHS = ["mixtral", "gpt_oss", "ergo"]
 
 
 @pytest.fixture(autouse=True)
-def registered():
+def registered_and_seeded():
+    torch.manual_seed(0)
     register()
 
 
