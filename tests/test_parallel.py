@@ -152,6 +152,40 @@ def test_clipped_steps_of_a_foreach_optimiser_equal_one_process(plan):
     assert_close(whole_state(sharded), dict(plain.state_dict()), rtol=1e-5, atol=1e-7)
 
 
+@each_plan
+@on_ranks(2)
+def test_layers_that_share_their_experts_still_do(plan):
+    plain = nn.Sequential(make_layer(), make_layer(top_k=3))
+    plain[1].experts = plain[0].experts
+    sharded = sharded_copy(plain, plan)
+    parts, part = batch_place(sharded[0])
+    x = torch.randn(parts, 5, H)
+    plain(x).sum().backward()
+    sharded(x[part]).sum().backward()
+    assert sharded[1].experts is sharded[0].experts
+    assert_close(sharded[1].experts.w2.grad.full_tensor(), plain[1].experts.w2.grad)
+
+
+@each_plan
+@pytest.mark.parametrize("dropped", ["b13", "b2"])
+@on_ranks(2)
+def test_experts_may_have_only_one_bias(plan, dropped):
+    plain = make_layer(expert_bias=True)
+    setattr(plain.experts, dropped, None)
+    sharded = sharded_copy(plain, plan)
+    assert_trains_alike(plain, sharded)
+    assert_close(whole_state(sharded), dict(plain.state_dict()))
+
+
+@each_plan
+@on_ranks(2)
+def test_experts_take_another_router_s_narrow_weights_and_ids(plan):
+    plain = make_layer(600)
+    ids = torch.tensor([[257, 599], [301, -1]], dtype=torch.int16)  # bf16 holds none of the three.
+    inputs = (torch.randn(2, H), torch.rand(2, 2).bfloat16(), ids)
+    assert_close(sharded_copy(plain, plan).experts(*inputs), plain.experts(*inputs))
+
+
 @on_ranks(2)
 def test_a_token_travels_to_a_rank_once_and_the_host_reads_sizes_once():
     layer, tokens, top_k = sharded_copy(make_layer(top_k=4), "all_to_all"), 10, 4
@@ -231,6 +265,24 @@ def test_misuse_is_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@on_ranks(2)
+def test_a_refusal_shards_nothing():
+    narrow, tied, uneven = (
+        nn.Sequential(make_layer(balanced=True), make_layer(balanced=True, **options))
+        for options in ({"width": 1}, {}, {"top_k": 3})
+    )
+    tied[1].experts.w2, uneven[1].experts = tied[0].experts.w2, uneven[0].experts
+    for model, plan, message in [
+        (narrow, AllReduce("width"), "width 1 cannot be cut"),
+        (tied, AllToAll(), r"1\.experts\.w2 is tied to 0\.experts\.w2"),
+        (uneven, AllToAll(static_tokens=4), "one top_k"),
+    ]:
+        before = list(model.modules())
+        with pytest.raises(ValueError, match=message):
+            shard_experts(model, world_mesh(), plan)
+        assert list(model.modules()) == before
 
 
 def lose_rank_1(plan):

@@ -69,8 +69,10 @@ def misuse(folder):
         load_sharded(folder, world_mesh(), AllToAll())
     with pytest.raises(ValueError, match="the ranks disagree"):
         load_sharded(folder, world_mesh(), AllReduce(), dtype=torch.float16 if distributed.get_rank() else None)
-    with pytest.raises(ValueError, match="would lose the rest"):
-        load_sharded(folder, world_mesh(), AllReduce()).save_pretrained(folder / "share")
+    model = load_sharded(folder, world_mesh(), AllReduce())
+    for part in (model, model.base_model):
+        with pytest.raises(ValueError, match="would lose the rest"):
+            part.save_pretrained(folder / "share")
 
 
 def test_misuse_is_named(tmp_path):

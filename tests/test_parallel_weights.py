@@ -40,6 +40,11 @@ FORMS = {
     "int4 by row": lambda w: quantize(w, "int4", group_size=-1),
     "mxfp4": lambda w: quantize(w, "mxfp4"),
 }
+BACK_TO_FLOATS = {
+    "dequantize": lambda layer, floats: layer.experts.dequantize(),
+    "load": lambda layer, floats: layer.load_state_dict(floats.state_dict()),
+    "set_weights": lambda layer, floats: layer.experts.set_weights(*floats.experts.parameters()),
+}
 
 
 def quantized_layer(form, **options):
@@ -108,11 +113,53 @@ def test_whole_experts_can_be_quantised_where_they_lie():
         assert_close(whole_state(sharded), dict(plain.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("plan", "way"), [(plan, way) for plan in PLANS for way in BACK_TO_FLOATS if (plan, way) != ("width", "dequantize")]
+)
 @on_ranks(2)
-def test_dequantised_experts_come_back_frozen_and_in_the_layer_s_type():
-    sharded = sharded_copy(make_layer(4, hidden=32, width=32).requires_grad_(False), "experts")
-    sharded.experts.quantize("int4").bfloat16().dequantize()
-    assert (sharded.experts.w2.dtype, sharded.experts.w2.requires_grad) == (torch.bfloat16, False)
+def test_floats_come_back_frozen_and_in_the_layer_s_type(plan, way):
+    floats, plain = make_layer(hidden=32, width=64), make_layer(hidden=32, width=64).requires_grad_(False)
+    plain.experts.quantize("int4")
+    sharded = sharded_copy(plain, plan)
+    for layer in (plain, sharded):
+        BACK_TO_FLOATS[way](layer.bfloat16(), floats)
+    assert [(p.dtype, p.requires_grad) for p in sharded.parameters()] == [(torch.bfloat16, False)] * 3
+    assert_close(whole_state(sharded), dict(plain.state_dict()), rtol=0, atol=0)
+
+
+@each_plan
+@on_ranks(2)
+def test_a_refused_load_leaves_the_experts_as_they_were(plan):
+    plain, x = make_layer(5, hidden=32, width=160, expert_bias=True), torch.randn(5, 32)
+    sharded = sharded_copy(plain, plan)
+    with pytest.raises(ValueError, match="b2 must have shape"):
+        sharded.experts.load_state_dict(quantized_layer("int4").experts.state_dict() | {"b2": torch.ones(5, 3)})
+    assert_close(sharded(x), plain(x))
+
+
+@each_plan
+@on_ranks(2)
+def test_saving_loading_and_moving_under_inference_mode_leave_ordinary_tensors(plan):
+    dense = make_layer(5, hidden=32, width=160, expert_bias=True)
+    sharded, x = sharded_copy(dense, plan), torch.randn(5, 32)
+    for plain in (quantized_layer("int4"), dense):
+        source = sharded_copy(plain, plan)
+        with torch.inference_mode():
+            sharded.load_state_dict(source.state_dict())
+            sharded.to("cpu")
+        found = sharded(x)
+        found.sum().backward()
+        assert_close(found, plain(x))
+
+
+@each_plan
+@on_ranks(2)
+def test_a_server_may_do_everything_under_inference_mode(plan):
+    with torch.inference_mode():
+        plain, x = make_layer(expert_bias=True), torch.randn(5, H)
+        sharded = sharded_copy(make_layer(expert_bias=True), plan).to("cpu")
+        sharded.load_state_dict(sharded_copy(plain, plan).state_dict())
+        assert_close(sharded(x), plain(x))
 
 
 def test_the_width_is_cut_as_evenly_as_its_groups_allow():

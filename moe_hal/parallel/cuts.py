@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_hal.layers.holder import AnyWeight
 from moe_hal.options import Activation
 from moe_hal.weights.formats import Fp8Weight, QuantizedWeight
-
-AnyWeight = Tensor | QuantizedWeight
 
 
 class Cut(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_hal.operators.checks import INT32_MAX
+from moe_hal.operators import checks
 from moe_hal.parallel.collectives import Ranks, all_to_all, apply
 from moe_hal.torch_ops.counting import count_routes
 from moe_hal.torch_ops.layout import combine, gather_rows, sort_routes
@@ -61,6 +61,9 @@ def dispatch_and_combine(
 ) -> Tensor:
     """What `fused_experts` gives with all the experts, when `local_experts(x, weights, ids)` runs only this rank's."""
     ranks, experts_per_rank, fixed, device = dispatch
+    checks.check_floats("x", x, "[T, H]", (None, None))
+    ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x)
+    weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x)
     if autocasting(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))  # Before it travels.
     top_k = ids.shape[1]
@@ -105,13 +108,13 @@ def _measure_traffic(counts: Tensor, signature: int, ranks: Ranks) -> Traffic:
     # The compiler cannot see these values, and needs to be told what the operators would otherwise ask.
     for size in (*sizes, routes):
         torch._check(size >= 0)
-    torch._check(routes < INT32_MAX)
+    torch._check(routes < checks.INT32_MAX)
     return Traffic(sizes[: ranks.size], sizes[ranks.size :], routes)
 
 
 def _select(ids: Tensor, expert_map: Tensor | None, num_ids: int, kept: int, device: str) -> tuple[Tensor, Tensor]:
     """The `kept` entries of `ids` that are not -1, by rising id; and each entry's place among them."""
-    torch._check(ids.numel() < INT32_MAX, lambda: "int32 must index a rank's routes; split the batch")
+    torch._check(ids.numel() < checks.INT32_MAX, lambda: "int32 must index a rank's routes; split the batch")
     order, _, slots = sort_routes(ids, expert_map, num_ids, device)
     torch._check(kept <= order.shape[0])
     return order.narrow(0, 0, kept), slots

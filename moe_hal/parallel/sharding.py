@@ -1,5 +1,6 @@
 """Turns the `MoE` layers of a model into their parallel form."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_hal.layers.moe import MoE
 from moe_hal.layers.router import Router
+from moe_hal.parallel import cuts
 from moe_hal.parallel.agreement import Facts, check_agreement, check_mesh, checksum, describe_tensors
 from moe_hal.parallel.experts import ShardedExperts
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
@@ -27,7 +29,7 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
         plan: `AllToAll` or `AllReduce`.
 
     Raises:
-        ValueError: The ranks disagree on the layers or the plan, or the plan does not fit a layer.
+        ValueError: The ranks disagree on the layers or the plan, or the plan does not fit a layer. Nothing has changed.
     """
     check_mesh(mesh)
     if not isinstance(plan, (AllToAll, AllReduce)):
@@ -44,17 +46,51 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
             f"{type(model).__name__} holds no moe_hal.MoE layer; for a model from transformers, use "
             "moe_hal.integrations.transformers.sharding.load_sharded"
         )
-    static_tokens = plan.static_tokens if isinstance(plan, AllToAll) else None
-    if static_tokens and not all(layer.router.balanced for layer in layers.values()):
-        raise ValueError("static_tokens needs routing that is known beforehand; build the layers with balanced=True")
+    # By id, so that each layer's whole experts are freed before the next are cut.
+    users_of_experts: dict[int, list[MoE]] = {}
+    for layer in layers.values():
+        users_of_experts.setdefault(id(layer.experts), []).append(layer)
+    for users in users_of_experts.values():
+        _check_fits(plan, users, mesh.size(-1))
+    _check_untied(model, users_of_experts.keys())
 
     groups = tuple(str(group.group_name) for group in mesh.get_all_groups())
-    for layer in layers.values():
-        layer.register_module("experts", ShardedExperts(layer.experts, mesh, plan, layer.router.top_k))
-        layer.token_groups = groups if isinstance(plan, AllToAll) else groups[:-1]
-        if static_tokens:
-            layer.router.register_forward_pre_hook(_StaticTerms(static_tokens))
+    for users in users_of_experts.values():
+        experts = ShardedExperts(users[0].experts, mesh, plan, users[0].router.top_k)
+        for layer in users:
+            layer.register_module("experts", experts)
+            layer.token_groups = groups if isinstance(plan, AllToAll) else groups[:-1]
+            if isinstance(plan, AllToAll) and plan.static_tokens:
+                layer.router.register_forward_pre_hook(_StaticTerms(plan.static_tokens))
     return model
+
+
+def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
+    """`users` are the layers that share one `Experts`; usually there is one."""
+    if isinstance(plan, AllToAll) and plan.static_tokens:
+        if not all(layer.router.balanced for layer in users):
+            raise ValueError(
+                "static_tokens needs routing that is known beforehand; build the layers with balanced=True"
+            )
+        if len({layer.router.top_k for layer in users}) > 1:
+            raise ValueError("static_tokens needs layers that share their experts to have one top_k")
+    if plan == AllReduce("width"):
+        experts = users[0].experts
+        w13 = cuts.sliceable(experts.local("w13"), experts.activation)
+        cuts.cut_width(w13, experts.local("w2"), experts.activation, ranks)
+
+
+def _check_untied(model: nn.Module, experts_ids: Container[int]) -> None:
+    """Each holder of a tied parameter would get its own part of it, and training would move them apart."""
+    first_holders: dict[int, tuple[str, nn.Module]] = {}
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            first, holder = first_holders.setdefault(id(parameter), (name, module))
+            if holder is not module and (id(holder) in experts_ids or id(module) in experts_ids):
+                raise ValueError(
+                    f"{name} is tied to {first}, and sharding would untie them; give the layers one experts module, "
+                    "or tie the parameters afterwards"
+                )
 
 
 def _describe(name: str, layer: MoE) -> Facts:

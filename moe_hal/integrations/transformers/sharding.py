@@ -14,10 +14,10 @@ from moe_hal.integrations.transformers.activations import fusable_activation
 from moe_hal.integrations.transformers.checkpoints import load_but_experts
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
+from moe_hal.layers.holder import AnyWeight
 from moe_hal.parallel import cuts
 from moe_hal.parallel.agreement import check_agreement, check_mesh, checksum, describe_tensors
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
-from moe_hal.parallel.cuts import AnyWeight
 from moe_hal.parallel.plans import AllReduce
 from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, replace_weight
@@ -60,7 +60,6 @@ def load_sharded(
         if quantization and not (isinstance(w13, Tensor) and isinstance(w2, Tensor)):
             raise ValueError(f"{str(name)!r} is quantised already, and rounding it again would add error")
         _keep_share(up, down, w13, w2, Ranks.of(mesh), plan, quantization)
-    model.register_state_dict_pre_hook(_refuse_to_save)
     return model
 
 
@@ -120,6 +119,7 @@ def _keep_share(
         elif ranks.rank:  # The sum over ranks must hold it once.
             b2.data = torch.zeros_like(b2)
     module.requires_grad_(False)
+    module.register_state_dict_pre_hook(_refuse_to_save)
     module.forward = partial(_forward_in_parts, module, ranks.group)
 
 
@@ -142,5 +142,5 @@ def _forward_in_parts(
     return sum_parts(ALL_EXPERTS_FUNCTIONS[IMPLEMENTATION](module, x, ids, weights), group)
 
 
-def _refuse_to_save(model: nn.Module, *_: object) -> None:
+def _refuse_to_save(*_: object) -> None:
     raise ValueError("this rank holds only a share of the experts, so a checkpoint made from it would lose the rest")
