@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import moe_hal
-from moe_hal.layers.balancing import rebalance
 
 BYTES, CONTEXT, HIDDEN, HEADS, LAYERS, EXPERTS, TOP_K = 256, 64, 64, 4, 2, 16, 2
 Z_LOSS_WEIGHT = 1e-3
@@ -71,7 +70,7 @@ def train(text: Tensor, aux_weight: float, bias_update_rate: float, args: argpar
         (loss + aux_weight * aux_loss + Z_LOSS_WEIGHT * z_loss).backward()
         optimizer.step()
         optimizer.zero_grad()
-        loads.append(torch.stack(list(rebalance(model).values())))
+        loads.append(torch.stack(list(moe_hal.rebalance(model).values())))
         losses.append(loss.detach())
     return torch.stack(losses).cpu(), torch.stack(loads).cpu()
 
