@@ -12,7 +12,7 @@ from moe_hal.conformance.kit import compare, inputs
 from moe_hal.conformance.kit.bounds import assert_rows, assert_same_bits
 from moe_hal.conformance.kit.inputs import LAYOUTS, Arguments, ints, normal
 from moe_hal.conformance.kit.layer import layer_arguments, moe_layer
-from moe_hal.conformance.kit.quantized import FORMATS
+from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, mxfp4
 from moe_hal.conformance.kit.shapes import standard
 from moe_hal.conformance.kit.subject import Operator, Subject, on_cpu
 from moe_hal.conformance.kit.trees import map_tensors, named_tensors
@@ -98,6 +98,33 @@ def test_batch_invariance(invariant: Subject, name: str, tokens: int, width: int
         part = invariant.run(operator, **arguments | {key: arguments[key][some] for key in per_token})
         same_tokens = {key: tensor[some] for key, tensor in named_tensors(whole).items()}
         assert_same_bits(part, same_tokens, f"a batch of {count} and one of {tokens}")
+
+
+# Each has a depth that ends in a short or odd part. The longest have more than 64 groups.
+DEEP_WEIGHTS: dict[str, tuple[Maker, int]] = {
+    "fp8-row": (partial(fp8, grid=(-1, 1)), 333),
+    "fp8-block": (partial(fp8, block=(16, 128)), 688),
+    "fp8-narrow": (partial(fp8, block=(1, 16), scale_dtype=torch.float16), 1064),
+    "fp8-wide": (partial(fp8, block=(24, 768)), 1600),
+    "int4-32": (partial(int4, scale_dtype=torch.bfloat16), 2144),
+    "int4-256": (partial(int4, group=256, zeros=True), 768),
+    "int4-row": (partial(int4, group=None, zeros=True), 70),
+    "mxfp4": (mxfp4, 736),
+}
+
+
+@pytest.mark.parametrize("form", ["dense", *DEEP_WEIGHTS])
+def test_every_short_run_gives_the_bits_of_a_long_one(invariant: Subject, form: str, dtype: torch.dtype) -> None:
+    """Kernels for decoding are often built for each row count, and only for a whole number of column tiles."""
+    make, depth = DEEP_WEIGHTS.get(form, (partial(inputs.matrices, dtype=dtype), 416))
+    lengths = [20, *range(1, 10)]
+    one = make(1, 32, depth)
+    weight = map_tensors(lambda _, tensor: tensor.repeat_interleave(len(lengths), dim=0), one)
+    sources = torch.cat([torch.arange(length) for length in lengths])
+    arguments = {"rows": normal(20, depth, dtype=dtype)[sources], "weight": weight, "offsets": ints(lengths).cumsum(0)}
+    sums = invariant.run(grouped_gemm, **arguments, out_dtype=torch.float32)
+    assert_rows(sums, invariant.oracle(grouped_gemm, **arguments), dtype, "the sums")
+    assert_same_bits(sums, sums[sources], "runs of 1 to 9 rows and one of 20")
 
 
 @pytest.mark.standard

@@ -14,6 +14,7 @@ template <int kStepsInWord, int kUnitValue = 1>
 struct Decoder {
   static constexpr int kSteps = kStepsInWord;
   static constexpr float kUnit = kUnitValue;
+  static constexpr bool kHasZeros = false;
 };
 
 // Words that are operands already.
@@ -43,7 +44,7 @@ struct Fp8 : Decoder<4, 256> {
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats) {
     const Words grouped = group_shorts(raw);
-    const Words bits = Words(Shorts((kStep % 2 ? grouped : grouped << 8) & 0xFF00FF00) >> 1);
+    const Words bits = Words(Shorts(kStep % 2 ? grouped & 0xFF00FF00 : Words(Shorts(grouped) << 8)) >> 1);
     // Bit 14 now repeats the sign. Adding 1 to the code flips it only for NaN, so the xor leaves it set only then.
     return Words(widen_fp16<kStep / 2>(bits ^ ((bits + 0x00800080) & 0x40004000)));
   }
@@ -64,7 +65,7 @@ template <int kStep>
 MOE_INLINE Floats nibble_minus(Words raw, float offset) {
   constexpr int kShift = kStep % 4 * 4;
   constexpr uint32_t kExponent = (127 + 23 - kShift) << 23;
-  const Words under_ones = (kStep < 4 ? raw : raw >> 16) | 0xFFFF0000;
+  const Words under_ones = opaque((kStep < 4 ? raw : raw >> 16) | 0xFFFF0000);
   return Floats(under_ones & (kExponent | 0xF << kShift)) - ((1 << (23 - kShift)) + offset);
 }
 
@@ -78,6 +79,7 @@ struct Int4 : Decoder<8> {
 };
 
 struct Int4WithZeros : Decoder<8> {
+  static constexpr bool kHasZeros = true;
   static constexpr float kValues[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
   template <int kStep>
@@ -121,6 +123,8 @@ struct InPairs : Decoder<4> {
 
 template <>
 struct InPairs<Int4WithZeros> : Decoder<4> {
+  static constexpr bool kHasZeros = true;
+
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats zero) {
     return Int4WithZeros::step<2 * kStep>(raw, zero) >> 16 | Int4WithZeros::step<2 * kStep + 1>(raw, zero);
@@ -146,6 +150,9 @@ struct InPairs<Fp8> : Decoder<2> {
   }
 };
 #endif
+
+template <class Math, class Single>
+using DecoderFor = std::conditional_t<Math::kValues == 2, InPairs<Single>, Single>;
 
 // Calls body(decoder) with the decoder that gives fp32 operands for a quantised format.
 template <class Body>

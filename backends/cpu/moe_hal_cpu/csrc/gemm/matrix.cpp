@@ -42,26 +42,6 @@ void decode_values(const Matrix& matrix, int64_t row, int64_t column, int64_t en
 
 }  // namespace
 
-void Matrix::read_grid_rows(const Grid& grid, Range rows, int64_t column, int count, float unit, Floats* to) const {
-  const int64_t first = scale_row(rows.begin), last = scale_row(rows.end - 1), stride = grid.row_stride;
-  if (first == last) return std::fill(to, to + rows.size(), read_grid(grid, first, column, count) * unit);
-  const char* from = grid.at(first, column);
-  const auto read_each = [&](auto read) {
-    for (int64_t i = 0; i < rows.size(); i++) to[i] = read(i) * unit;
-  };
-  // Decoding a token spends a good part of its time here, so the usual layouts get loops with no tests in them.
-  const bool plain = block_rows == 1 && grid.can_read_vector(last, column);
-  if (plain && grid.dtype == DType::kByte) {
-    read_each([&](int64_t i) { return widen_bytes(load_bytes(from + i * stride)); });
-  } else if (plain) {
-    with_float_dtype(grid.dtype, [&](auto dtype) {
-      read_each([&](int64_t i) { return Line::read_vector(dtype, from + i * stride); });
-    });
-  } else {
-    read_each([&](int64_t i) { return read_grid(grid, scale_row(rows.begin + i), column, count); });
-  }
-}
-
 void Matrix::read_values(int64_t row, int64_t column, int64_t count, float* to) const {
   if (quantized()) {
     return with_code_decoder(format, zeros.data, [&](auto codes) {

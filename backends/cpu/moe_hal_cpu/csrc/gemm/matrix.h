@@ -102,13 +102,9 @@ struct Matrix {
     return widen_bytes(bytes);
   }
 
-  // The same for each of some rows of the matrix, times `unit`.
-  void read_grid_rows(const Grid& grid, Range rows, int64_t column, int count, float unit, Floats* to) const;
-
   // The values of `count` elements of a row, scaled, as fp32. It is right for any layout, and quick for the usual ones.
   void read_values(int64_t row, int64_t column, int64_t count, float* to) const;
 
- private:
   // Zero points, or for mxfp4 exponents, of which 0 gives a subnormal and 255 NaN.
   MOE_INLINE Floats widen_bytes(Words bytes) const {
     if (format != Format::kMxfp4) return to_floats(Ints(bytes));

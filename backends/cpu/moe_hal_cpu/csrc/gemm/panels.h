@@ -9,30 +9,28 @@
 
 namespace moe::cpu {
 
-constexpr int kPanelVectors = kBlockSteps * kTileVectors;
-
-template <class Codes>
+template <class Codes, int kVectors = kTileVectors>
 MOE_INLINE void transpose_square(const char* from, int64_t stride, Words* to) {
-  if constexpr (Codes::kSteps == 1) return load_transposed(from, stride, to, kTileVectors);
+  if constexpr (Codes::kSteps == 1) return load_transposed(from, stride, to, kVectors);
   Words words[kLanes];
   load_transposed(from, stride, words, 1);
   MOE_UNROLL
   for (int word = 0; word < kLanes; word++) {
     unrolled<Codes::kSteps>([&](auto step) __attribute__((always_inline)) {
-      to[(word * Codes::kSteps + step) * kTileVectors] = Codes::template step<step>(words[word], Floats{});
+      to[(word * Codes::kSteps + step) * kVectors] = Codes::template step<step>(words[word], Floats{});
     });
   }
 }
 
 // A square at an edge of the matrix. What it lacks reads as zero.
-template <class Codes>
+template <class Codes, int kVectors = kTileVectors>
 __attribute__((noinline)) void transpose_edge(const char* from, int64_t stride, int64_t rows, int64_t bytes,
                                               Words* to) {
   Words padded[kLanes] = {};
   for (int64_t row = 0; row < std::min<int64_t>(rows, kLanes); row++) {
     std::memcpy(padded + row, from + row * stride, std::min<int64_t>(bytes, kVectorBytes));
   }
-  transpose_square<Codes>(reinterpret_cast<char*>(padded), kVectorBytes, to);
+  transpose_square<Codes, kVectors>(reinterpret_cast<char*>(padded), kVectorBytes, to);
 }
 
 // How often transposing this many bytes of each row ticks the prefetcher.
@@ -135,19 +133,6 @@ void gather_down_columns(const Matrix& matrix, Range columns, Range depth, Words
     write_step<Math, false>(panel + step * kTileVectors, [&](int i, int v) { return values[i][v]; });
   }
   std::fill(panel + step * kTileVectors, panel + round_up(step, kChunkSteps) * kTileVectors, Words{});
-}
-
-// Scales or zero points for a tile's columns and `groups` groups, laid out as a panel is, times `unit`.
-inline void gather_grid(const Matrix& matrix, const Grid& grid, Range columns, Range groups, float unit, Floats* to) {
-  for (int64_t group = groups.begin; group < groups.end; group += kLanes, to += kLanes * kTileVectors) {
-    Floats rows[kTileColumns];
-    matrix.read_grid_rows(grid, columns, group, lanes_for(groups.end - group), unit, rows);
-    std::fill(rows + columns.size(), rows + kTileColumns, Floats{});
-    for (int v = 0; v < kTileVectors; v++) {
-      const char* square = reinterpret_cast<char*>(rows + v * kLanes);
-      load_transposed(square, kVectorBytes, reinterpret_cast<Words*>(to) + v, kTileVectors);
-    }
-  }
 }
 
 }  // namespace moe::cpu

@@ -1,28 +1,16 @@
 #include "gemm/product.h"
 
 #include "gemm/panels.h"
-#include "gemm/stream.h"
+#include "gemm/stream_codes.h"
+#include "gemm/stream_dense.h"
 #include "gemm/tile.h"
+#include "gemm/workspace.h"
 
 namespace moe::cpu {
 namespace {
 
-// Scales are gathered for this many groups at a time, which is at least one block's worth.
-constexpr int kBatchGroups = kBlockChunks;
 // The most of each weight row that is prefetched at once, so that two slabs fit the L2 cache.
 constexpr int64_t kSlabRowBytes = 2048;
-
-struct Workspace {
-  Words panel[kPanelVectors];
-  Words spare[kPanelVectors];
-  Floats scales[kBatchGroups * kTileVectors];
-  Floats zeros[kBatchGroups * kTileVectors];
-
-  // The staged rows follow, block by block, so that a block's rows lie together.
-  uint32_t* staged(int64_t block, int rows) {
-    return reinterpret_cast<uint32_t*>(this + 1) + block * rows * kBlockSteps;
-  }
-};
 
 // A strip is prefetched and multiplied in slabs of this depth, which is a whole number of blocks.
 template <class Math>
@@ -54,7 +42,7 @@ class Multiplication {
       : space_(space), rows_(rows), matrix_(strip.matrix), strip_(strip), next_(next), sums_(sums) {}
 
   void run() {
-    std::fill_n(space_.scales, kTileVectors, splat(1));
+    std::fill_n(space_.groups.scales, kTileVectors, splat(1));
     if (matrix_.sums_down_columns || !matrix_.data.has_contiguous_rows() || !groups_fit_blocks()) return run_gathered();
     if (matrix_.quantized()) {
       return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
@@ -86,44 +74,36 @@ class Multiplication {
 
   template <class Single>
   void run_quantized(Single) {
-    using Codes = std::conditional_t<Math::kValues == 2, InPairs<Single>, Single>;
-    const int64_t ticks = transposing_ticks(4 * kBlockSteps / Codes::kSteps) + (rows_ > kFewRows) * kBlockChunks;
+    if (rows_ <= kMostCodeRows && can_stream(strip_, kCodeStreams)) {
+      return stream_codes<Math>(space_, rows_, strip_, next_, sums_);
+    }
+    using Codes = DecoderFor<Math, Single>;
+    const int64_t ticks = transposing_ticks(4 * kBlockSteps / Codes::kSteps) + kBlockChunks;
     for_blocks<kBlockDepth>(ticks, [&](Range tile, Range depth, Block block) {
       transpose<Plain, Codes>(tile, depth, space_.spare);
-      block.panel = space_.spare;
       attach_scales(tile, depth, Codes::kUnit, block);
-      multiply_block<Math, Codes>(block, rows_, space_.panel, ahead_);
+      decode_panel<Codes>(block, space_.spare, space_.panel, ahead_);
+      multiply_block<Math>(block, rows_, ahead_);
     });
   }
 
   // With no scales to wait for, a panel is decoded on its way in.
   template <class Codes>
   void run_dense() {
-    const bool whole =
-        strip_.columns.size() % kStreams<Codes> == 0 && matrix_.bytes_for(matrix_.columns) % kVectorBytes == 0;
+    const bool whole = can_stream(strip_, kStreams<Codes>) && matrix_.data.row_stride % kVectorBytes == 0;
     if (whole && rows_ <= kMostStreamedRows<Codes>) return run_streamed<Codes>();
     for_blocks<kDenseDepth>(transposing_ticks(4 * kBlockSteps / Codes::kSteps),
                             [&](Range tile, Range depth, Block block) {
                               transpose<Codes, Plain>(tile, depth, space_.panel);
-                              multiply_block<Math, Plain>(block, rows_, nullptr, ahead_);
+                              multiply_block<Math>(block, rows_, ahead_);
                             });
   }
 
   template <class Codes>
   void run_streamed() {
-    const Range columns = strip_.columns;
-    for (int64_t column = columns.begin; column < columns.end; column += kStreams<Codes>) {
-      const char* next = matrix_.data.at(column + kStreams<Codes>, 0);
-      if (column + kStreams<Codes> == columns.end && next_) next = next_->matrix.data.at(next_->columns.begin, 0);
-      const Streams streams{matrix_.data.at(column, 0),
-                            next,
-                            matrix_.data.row_stride,
-                            matrix_.bytes_for(matrix_.columns),
-                            space_.staged(0, rows_),
-                            sums_.data + (column - columns.begin),
-                            sums_.stride};
+    for_streams<kStreams<Codes>>(strip_, next_, space_.staged(0, rows_), sums_, [&](const Streams& streams, auto&&...) {
       stream_rows<Math, Codes, kMostStreamedRows<Codes>>(streams, rows_);
-    }
+    });
   }
 
   // Fills a panel with whole chunks. One of the two decoders is Plain: `Now` decodes on the way in, `Later` in use.
@@ -144,7 +124,7 @@ class Multiplication {
       } else {
         gather_along_rows<Math>(matrix_, tile, depth, space_.panel, space_.spare, while_packing());
       }
-      multiply_block<Math, Plain>(block, rows_, nullptr, ahead_);
+      multiply_block<Math>(block, rows_, ahead_);
     });
   }
 
@@ -152,8 +132,7 @@ class Multiplication {
     const int64_t size = matrix_.block_columns, group = depth.begin / size, batch = group - group % kBatchGroups;
     if (tile.begin != scaled_tile_ || batch != scaled_batch_) {
       const Range groups{batch, std::min(batch + kBatchGroups, ceil_div(matrix_.columns, size))};
-      gather_grid(matrix_, matrix_.scale, tile, groups, unit, space_.scales);
-      if (matrix_.zeros.data) gather_grid(matrix_, matrix_.zeros, tile, groups, 1, space_.zeros);
+      space_.groups.gather(matrix_, tile, groups, kTileVectors, unit);
       scaled_tile_ = tile.begin, scaled_batch_ = batch;
     }
     block.scales += (group - batch) * kTileVectors;
@@ -184,8 +163,8 @@ class Multiplication {
           const int chunks = static_cast<int>(ceil_div(depth.size(), kChunkDepth));
           body(Range{column, std::min(column + kTileColumns, columns.end)}, depth,
                Block{space_.staged(first / kBlockDepth, rows_) + first % kBlockDepth / Math::kValues, space_.panel,
-                     chunks, chunks, space_.scales, space_.zeros, sums_.data + (column - columns.begin), sums_.stride,
-                     first == 0});
+                     chunks, chunks, space_.groups.scales, space_.groups.zeros, sums_.data + (column - columns.begin),
+                     sums_.stride, first == 0});
         }
       }
     }
@@ -244,6 +223,7 @@ void Product::stage_row(int row, Line values, Line upcoming) {
       for (int64_t byte = 0; upcoming.stride == 1 && byte < count * bytes_of(dtype_); byte += kCacheLine) {
         __builtin_prefetch(upcoming.at(first) + byte, 0, 2);
       }
+      if (count < kBlockDepth) std::fill_n(to, kBlockSteps, 0);
       write_words<decltype(math)>(values.from(first), count, to);
     }
   });

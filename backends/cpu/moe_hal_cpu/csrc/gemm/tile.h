@@ -6,9 +6,6 @@
 
 namespace moe::cpu {
 
-// Up to this many rows decode in registers. More rows repay decoding into the panel.
-constexpr int kFewRows = kRegisters / 8;
-
 // One block of depth. `panel`, `scales` and `zeros` have kTileVectors vectors to a word or group.
 struct Block {
   const uint32_t* rows;  // kBlockSteps words apart.
@@ -20,26 +17,24 @@ struct Block {
   bool first;  // The sums hold nothing yet.
 };
 
-template <class Math, class Codes, int kRows, int kVectors>
-MOE_INLINE void multiply_chunk(const uint32_t* rows, const Words* panel, const Floats* zeros,
-                               Floats (&sums)[kRows][kVectors]) {
-  unrolled<kChunkSteps>([&](auto step) __attribute__((always_inline)) {
+template <class Math, int kRows, int kVectors>
+MOE_INLINE void multiply_chunk(const uint32_t* rows, const Words* panel, Floats (&sums)[kRows][kVectors]) {
+  MOE_UNROLL
+  for (int step = 0; step < kChunkSteps; step++) {
     Words weights[kVectors];
     MOE_UNROLL
-    for (int v = 0; v < kVectors; v++) {
-      weights[v] = Codes::template step<step % Codes::kSteps>(panel[step / Codes::kSteps * kTileVectors + v], zeros[v]);
-    }
+    for (int v = 0; v < kVectors; v++) weights[v] = opaque(panel[step * kTileVectors + v]);
     MOE_UNROLL
     for (int row = 0; row < kRows; row++) {
-      const Words input = Words{} + rows[row * kBlockSteps + step];
+      const Words input = Math::broadcast(rows + row * kBlockSteps + step);
       MOE_UNROLL
       for (int v = 0; v < kVectors; v++) sums[row][v] = Math::step(input, weights[v], sums[row][v]);
     }
-  });
+  }
 }
 
 // kRows rows from `first_row`, by kVectors vectors from `first_vector`.
-template <class Math, class Codes, int kRows, int kVectors>
+template <class Math, int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const Block& block, int first_row, int first_vector, Prefetcher& ahead) {
   const uint32_t* rows = block.rows + first_row * kBlockSteps;
   const Words* panel = block.panel + first_vector;
@@ -49,9 +44,9 @@ __attribute__((noinline)) void multiply_tile(const Block& block, int first_row, 
     Floats sums[kRows][kVectors] = {};
     do {
       ahead.tick();
-      multiply_chunk<Math, Codes>(rows, panel, block.zeros + group, sums);
+      multiply_chunk<Math>(rows, panel, sums);
       rows += kChunkSteps;
-      panel += kChunkSteps / Codes::kSteps * kTileVectors;
+      panel += kChunkSteps * kTileVectors;
     } while (++chunk < end);
 
     Floats scales[kVectors];
@@ -78,14 +73,14 @@ __attribute__((noinline)) void multiply_tile(const Block& block, int first_row, 
 constexpr int vectors_for(int rows) { return (rows + 1) * kTileVectors < kRegisters ? kTileVectors : kTileVectors / 2; }
 
 // Multiplies `count` rows, at most kMostRows, by the whole width of the panel.
-template <class Math, class Codes, int kMostRows>
+template <class Math, int kMostRows>
 MOE_INLINE void multiply_rows(const Block& block, int first_row, int count, Prefetcher& ahead) {
   if constexpr (kMostRows > 1) {
-    if (count < kMostRows) return multiply_rows<Math, Codes, kMostRows - 1>(block, first_row, count, ahead);
+    if (count < kMostRows) return multiply_rows<Math, kMostRows - 1>(block, first_row, count, ahead);
   }
   constexpr int kVectors = vectors_for(kMostRows);
   for (int v = 0; v < kTileVectors; v += kVectors) {
-    multiply_tile<Math, Codes, kMostRows, kVectors>(block, first_row, v, ahead);
+    multiply_tile<Math, kMostRows, kVectors>(block, first_row, v, ahead);
   }
 }
 
@@ -95,17 +90,16 @@ constexpr int64_t ticks_per_chunk(int rows) {
   return rows / kTileRows * (kTileVectors / vectors_for(kTileRows)) + (rest ? kTileVectors / vectors_for(rest) : 0);
 }
 
-// Decodes the block's raw panel into one with an operand for each step.
+// Decodes a block's raw words into a panel with an operand for each step.
 template <class Codes>
-void decode_panel(const Block& block, Words* decoded, Prefetcher& ahead) {
-  const Words* raw = block.panel;
+void decode_panel(const Block& block, const Words* raw, Words* decoded, Prefetcher& ahead) {
   const Floats* zeros = block.zeros;
   for (int chunk = 0, left = block.group_chunks; chunk < block.chunks; chunk++) {
     ahead.tick();
     for (int word = 0; word < kChunkSteps / Codes::kSteps; word++) {
       MOE_UNROLL
       for (int v = 0; v < kTileVectors; v++) {
-        const Words codes = raw[v];
+        const Words codes = opaque(raw[v]);
         const Floats zero = zeros[v];
         unrolled<Codes::kSteps>([&](auto step) __attribute__((always_inline)) {
           decoded[step * kTileVectors + v] = Codes::template step<step>(codes, zero);
@@ -118,18 +112,10 @@ void decode_panel(const Block& block, Words* decoded, Prefetcher& ahead) {
   }
 }
 
-// Multiplies `rows` rows by a panel of raw words. `spare` has room for a decoded panel.
-template <class Math, class Codes>
-void multiply_block(Block block, int rows, Words* spare, Prefetcher& ahead) {
-  if constexpr (!std::is_same_v<Codes, Plain>) {
-    if (rows <= kFewRows) return multiply_rows<Math, Codes, kFewRows>(block, 0, rows, ahead);
-    decode_panel<Codes>(block, spare, ahead);
-    block.panel = spare;
-    multiply_block<Math, Plain>(block, rows, nullptr, ahead);
-  } else {
-    for (int row = 0; row < rows; row += kTileRows)
-      multiply_rows<Math, Plain, kTileRows>(block, row, rows - row, ahead);
-  }
+// Multiplies `rows` rows by a decoded panel.
+template <class Math>
+void multiply_block(const Block& block, int rows, Prefetcher& ahead) {
+  for (int row = 0; row < rows; row += kTileRows) multiply_rows<Math, kTileRows>(block, row, rows - row, ahead);
 }
 
 }  // namespace moe::cpu

@@ -5,9 +5,8 @@
 // or every scale group if that is shorter, and their sums are added in order. Nothing in that depends on the other
 // rows, the tile's height or the thread, which is what makes a token's bits the same in any batch.
 //
-// Weights are read where they lie. A block of them is turned, as raw words, into a *panel* in the L1 cache. For a few
-// rows, the words are then decoded in registers; for many, they are decoded once into the panel. A few rows by dense
-// weights need no panel at all (gemm/stream.h).
+// Weights are read where they lie. For many rows, a block of them is transposed as raw words, and decoded once into a
+// *panel* in the L1 cache. A few rows need no panel (gemm/streams.h).
 #pragma once
 
 #include "simd/line.h"
@@ -28,6 +27,8 @@ struct FloatMath {
   static constexpr int kValues = 1;
   static constexpr DType kDType = DType::kFloat32;
   MOE_INLINE static Floats step(Words a, Words b, Floats sum) { return fma(Floats(a), Floats(b), sum); }
+  // As a float, so that AVX-512 can make it part of the multiplication.
+  MOE_INLINE static Words broadcast(const uint32_t* word) { return Words(splat(load<float>(word))); }
 };
 
 #ifdef MOE_HAS_BF16_PAIRS
@@ -36,6 +37,7 @@ struct PairMath {
   static constexpr int kValues = 2;
   static constexpr DType kDType = DType::kBfloat16;
   MOE_INLINE static Floats step(Words a, Words b, Floats sum) { return dot_pairs(a, b, sum); }
+  MOE_INLINE static Words broadcast(const uint32_t* word) { return Words{} + *word; }
   // Drops the low 16 bits of each.
   MOE_INLINE static Words pair(Words low, Words high) { return low >> 16 | (high & 0xFFFF0000); }
 };

@@ -44,11 +44,12 @@ MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm512_cvtps_ph(
 
 MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
   // First each 128-bit quarter of four rows is transposed by itself, and then the quarters change places.
+  const auto row = [](const char* at) { return __m512i(opaque(load<Words>(at))); };
   __m512i quads[4][4];
   MOE_UNROLL
   for (int quad = 0; quad < 4; quad++, from += 4 * stride) {
-    const __m512i r0 = load<__m512i>(from), r1 = load<__m512i>(from + stride);
-    const __m512i r2 = load<__m512i>(from + 2 * stride), r3 = load<__m512i>(from + 3 * stride);
+    const __m512i r0 = row(from), r1 = row(from + stride);
+    const __m512i r2 = row(from + 2 * stride), r3 = row(from + 3 * stride);
     const __m512i a = _mm512_unpacklo_epi32(r0, r1), b = _mm512_unpacklo_epi32(r2, r3);
     const __m512i c = _mm512_unpackhi_epi32(r0, r1), d = _mm512_unpackhi_epi32(r2, r3);
     quads[0][quad] = _mm512_unpacklo_epi64(a, b);

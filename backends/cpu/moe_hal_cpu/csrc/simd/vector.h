@@ -43,6 +43,15 @@ MOE_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof(T));
 }
 
+// The same words, in a register, with their origin hidden. Otherwise GCC loads a vector again for each use, and
+// reorders bit tricks into forms that take more instructions.
+MOE_INLINE Words opaque(Words words) {
+#ifdef __AVX2__
+  asm("" : "+v"(words));
+#endif
+  return words;
+}
+
 // Subtracting zero, unlike adding it, keeps the sign of -0 and so costs nothing.
 MOE_INLINE Floats splat(float value) { return value - Floats{}; }
 MOE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }

@@ -1,14 +1,9 @@
-// Dense weights times a few rows, where memory is the limit.
-//
-// Squares go from memory through registers into the sums, with no panel. Only kStreams weight rows are open at a
-// time, each read from end to end while the next ones are prefetched. The chains of steps are those of gemm/tile.h, so
-// the bits are the same.
+// Streaming dense weights: squares go from memory through registers straight into the sums.
 #pragma once
 
 #include <algorithm>
 
-#include "gemm/decoders.h"
-#include "gemm/prefetch.h"
+#include "gemm/streams.h"
 
 namespace moe::cpu {
 
@@ -21,24 +16,6 @@ constexpr int kStreams = std::max(kLanes, 8 * Codes::kSteps);
 template <class Codes>
 constexpr int kMostStreamedRows = kLanes == 16 && Codes::kSteps == 1 ? 6 : 2;
 
-struct Streams {
-  const char* weights;
-  const char* next;  // The rows to be read after these.
-  int64_t stride, bytes;
-  const uint32_t* rows;  // Staged.
-  float* sums;
-  int64_t sums_stride;
-};
-
-// Fetches as many lines of the next rows as are being read of these, but in address order.
-template <int kLines>
-MOE_INLINE void prefetch_next(const Streams& streams, int64_t byte) {
-  const int64_t offset = byte * kLines, gap = streams.stride - streams.bytes;
-  const char* const first = streams.next + offset + (gap ? offset / streams.bytes * gap : 0);
-  MOE_UNROLL
-  for (int line = 0; line < kLines; line++) __builtin_prefetch(first + line * kCacheLine);
-}
-
 template <class Math, class Codes, int kRows>
 MOE_INLINE void stream_square(const char* weights, int64_t stride, const uint32_t* rows, Floats (&sums)[kRows]) {
   Words words[kLanes];
@@ -47,7 +24,7 @@ MOE_INLINE void stream_square(const char* weights, int64_t stride, const uint32_
     const Words operand = Codes::template step<step % Codes::kSteps>(words[step / Codes::kSteps], Floats{});
     MOE_UNROLL
     for (int row = 0; row < kRows; row++)
-      sums[row] = Math::step(Words{} + rows[row * kBlockSteps + step], operand, sums[row]);
+      sums[row] = Math::step(Math::broadcast(rows + row * kBlockSteps + step), operand, sums[row]);
   });
 }
 
@@ -58,15 +35,16 @@ __attribute__((noinline)) void stream_rows(const Streams streams, int count) {
     if (count < kRows) return stream_rows<Math, Codes, kRows - 1>(streams, count);
   }
   constexpr int kSquareSteps = kLanes * Codes::kSteps, kStreamVectors = kStreams<Codes> / kLanes;
+  Pacer ahead{streams.next};
   for (int64_t byte = 0, step = 0; byte < streams.bytes;) {
     const bool first = byte == 0;
     const uint32_t* rows = streams.rows + step / kBlockSteps * kRows * kBlockSteps + step % kBlockSteps;
     Floats sums[kStreamVectors][kRows] = {};
     do {
-      if (byte % kCacheLine == 0) prefetch_next<kStreams<Codes>>(streams, byte);
+      ahead.fetch<kStreams<Codes> * kVectorBytes>();
       MOE_UNROLL
       for (int v = 0; v < kStreamVectors; v++) {
-        stream_square<Math, Codes>(streams.weights + v * kLanes * streams.stride + byte, streams.stride, rows, sums[v]);
+        stream_square<Math, Codes>(streams.weights + v * kLanes * streams.bytes + byte, streams.bytes, rows, sums[v]);
       }
       rows += kSquareSteps, step += kSquareSteps, byte += kVectorBytes;
     } while (step % kDenseSteps && byte < streams.bytes);
@@ -74,7 +52,7 @@ __attribute__((noinline)) void stream_rows(const Streams streams, int count) {
     MOE_UNROLL
     for (int i = 0; i < kRows * kStreamVectors; i++) {
       const int row = i / kStreamVectors, v = i % kStreamVectors;
-      float* const total = streams.sums + row * streams.sums_stride + v * kLanes;
+      float* const total = streams.sums.row(row) + v * kLanes;
       store(total, sums[v][row] + (first ? Floats{} : load<Floats>(total)));
     }
   }

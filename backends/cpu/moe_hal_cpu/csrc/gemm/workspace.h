@@ -1,0 +1,21 @@
+// One thread's memory for a product.
+#pragma once
+
+#include "gemm/scales.h"
+
+namespace moe::cpu {
+
+constexpr int kPanelVectors = kBlockSteps * kTileVectors;
+
+struct Workspace {
+  Words panel[kPanelVectors];
+  Words spare[kPanelVectors];
+  GroupScales groups;
+
+  // The staged rows follow, block by block, so that a block's rows lie together. The last is padded with zeros.
+  uint32_t* staged(int64_t block, int rows) {
+    return reinterpret_cast<uint32_t*>(this + 1) + block * rows * kBlockSteps;
+  }
+};
+
+}  // namespace moe::cpu
