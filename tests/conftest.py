@@ -9,6 +9,11 @@ import torch
 from moe_hal.backend.discovery import plugins
 from moe_hal.backend.selection import _backend_for
 
+# Tests read what commands print, whatever terminal they were started from.
+os.environ["COLUMNS"] = "80"
+for forcing in ("FORCE_COLOR", "TTY_COMPATIBLE"):
+    os.environ.pop(forcing, None)
+
 
 def process_settings():
     return {
@@ -23,6 +28,7 @@ def process_settings():
 @pytest.fixture(autouse=True)
 def _leaves_nothing_behind():
     """Which files share a worker depends on timing, so a test that leaks a setting must fail by itself."""
+    torch.manual_seed(0)
     before = process_settings()
     yield
     # `register` has no inverse, and commands call it too.

@@ -46,6 +46,15 @@ def settings(layer=LAYER, tokens=(1, 9), **options):
     return LayerSettings(layer, tokens, rounds=2, seconds=0, **{"peers": peers, **options})
 
 
+@pytest.fixture
+def one_thread():
+    """Linux counts resident pages in batches for each core, so many threads blur a peak."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
@@ -118,6 +127,17 @@ def test_every_timed_call_gets_fresh_routing(monkeypatch):
     assert len(set(routings)) == len(routings) == 4
 
 
+def test_each_turn_settles_on_other_routing_first(monkeypatch):
+    events = []
+    monkeypatch.setattr(layer_bench, "settle", lambda call, *_: events.append(call))
+    monkeypatch.setattr(layer_bench, "time_call", lambda call, _: events.append(call) or 1.0)
+    bench_layer(settings(tokens=[16]))
+    assert len(events) == 8
+    for rehearsal, timed in zip(events[::2], events[1::2], strict=True):
+        assert rehearsal.func == timed.func
+        assert not torch.equal(rehearsal.args[0].ids, timed.args[0].ids)
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_formats_are_compared_with_our_dense_weights(backward):
     rows = bench_layer(settings(tokens=[3], formats=FORMATS[1:], backward=backward))
@@ -157,12 +177,14 @@ def test_saved_bytes_leave_out_the_weights_and_count_views_once():
 
 
 @needs_glibc
+@pytest.mark.usefixtures("one_thread")
 def test_peak_memory_sees_freed_scratch_and_forgets_earlier_peaks():
     torch.ones(200 * MIB, dtype=torch.uint8)
     assert peak_bytes(lambda: torch.ones(64 * MIB, dtype=torch.uint8).numel(), CPU) == pytest.approx(64 * MIB, rel=0.1)
 
 
 @needs_glibc
+@pytest.mark.usefixtures("one_thread")
 def test_memory_beyond_the_output():
     def fused_experts(x, experts, weights, ids, expert_map, out, preactivation):
         out.zero_()

@@ -16,7 +16,7 @@ from moe_hal.bench.limits import Baselines, arithmetic_peak, baselines, read_ban
 from moe_hal.bench.memory import saved_for_backward
 from moe_hal.bench.peers import peer_contenders
 from moe_hal.bench.presets import Layer
-from moe_hal.bench.timing import Progress, Spread, interleave, spread, time_call
+from moe_hal.bench.timing import Progress, Spread, interleave, settle, spread, time_call
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,8 @@ def _bench_tokens(
     for number, contender in interleave(contenders, settings.rounds, settings.seconds):
         progress(f"T={tokens}: round {number}, {contender}")
         # Even within a round: a contender must not find its experts in the cache, left there by the one before.
-        batch = contender.prepare(route_randomly(x, layer, settings.skewed))
+        rehearsal, batch = (contender.prepare(route_randomly(x, layer, settings.skewed)) for _ in range(2))
+        settle(partial(contender.run, rehearsal, upstream), device, min(seconds[contender], default=0))
         seconds[contender].append(time_call(partial(contender.run, batch, upstream), device))
         moved[contender].append(_weight_bytes(contender, len(batch.ids.unique()) / layer.experts, settings.backward))
 

@@ -12,6 +12,8 @@ import torch
 Progress = Callable[[str], object]
 
 _MAX_ROUNDS = 1000
+# Longer than OpenMP's idle threads spin before they sleep.
+_SETTLING_SECONDS = 0.02
 _Item = TypeVar("_Item")
 
 
@@ -41,6 +43,17 @@ def interleave(items: Sequence[_Item], rounds: int, seconds: float = 0) -> Itera
         for place in range(len(items)):
             yield number + 1, items[(number + place) % len(items)]
         number += 1
+
+
+def settle(call: Callable[[], object], device: torch.device, expected_seconds: float) -> None:
+    """Repeats a contender's call, untimed, until its threads are awake and the last contender's have stopped spinning.
+
+    Without this, a library with a thread pool of its own seems up to twice as slow on a short call.
+    """
+    deadline = time.perf_counter() + _SETTLING_SECONDS
+    while expected_seconds < 10 * _SETTLING_SECONDS and time.perf_counter() < deadline:
+        call()
+        _synchronize(device)
 
 
 def time_call(call: Callable[[], object], device: torch.device) -> float:
