@@ -8,6 +8,7 @@ pytest.importorskip("triton")
 import triton.language as tl
 from cuda_targets import BF16, CARDS, FP16, FP32, Recorder, every_tiling
 from tiny_models import tiny_model, token_ids
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -195,6 +196,13 @@ def test_the_self_check_notices_an_unmended_interpreter(monkeypatch):
     monkeypatch.delattr(interpreter._Mended, "create_dot")
     with pytest.raises(BackendUnavailableError, match="wrong bf16 or FP8"):
         interpreter.Interpreter()
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, lambda: torch.device("meta")], ids=["fake", "meta"])
+def test_the_self_check_passes_where_new_tensors_have_no_values(mode):
+    interpreter._fp8_values.cache_clear()
+    with mode():
+        assert interpreter.Interpreter().card == CARDS["sm_90"]
 
 
 def test_interpreting_leaves_triton_as_it_was_even_after_an_error(subject):

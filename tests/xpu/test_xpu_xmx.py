@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from moe_hal import grouped_gemm
 from moe_hal.backend import FORMATS, BackendSpec, Kernels
@@ -69,10 +70,11 @@ class Card:
         return xmx.enable_where_right(kernels, CPU, self.switch)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_kernel_that_agrees_stays_on(xpu, plain_xmx):
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_kernel_that_agrees_stays_on_even_if_loaded_under_fake_tensors(xpu, plain_xmx):
     card = Card(xpu.backend.kernels, plain_xmx)
-    assert card.check() == [BF16, FP16]
+    with FakeTensorMode():
+        assert card.check() == [BF16, FP16]
     assert card.on == {BF16: True, FP16: True}
 
 

@@ -21,13 +21,13 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter as stock
 
 from moe_hal.errors import BackendUnavailableError
 from moe_hal_cuda.target import H100, Card, Target
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
-_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 _BUILDER = stock.interpreter_builder
 # Interpreting replaces the functions of `triton.language`, for every thread.
 _ONE_AT_A_TIME = threading.Lock()
@@ -38,7 +38,8 @@ class Interpreter:
 
     def __init__(self, card: Card = H100) -> None:
         self.card = card
-        _check_arithmetic(self)
+        with _disable_current_modes():  # The backend may be loaded under a mode that makes tensors fake.
+            _check_arithmetic(self)
 
     @contextmanager
     def selected(self, device: torch.device) -> Iterator[Target]:
@@ -89,12 +90,17 @@ def _call_from_kernel(callee: Any, *arguments: object, **options: object) -> obj
     return _rewritten(callee.fn)(*arguments, **options)
 
 
+@cache
+def _fp8_values() -> Any:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().numpy()
+
+
 def _widened(handle: Any) -> Any:
     """bf16 and FP8, which the interpreter holds as integers, as fp32. Any other type is left as it is."""
     if handle.dtype.scalar == tl.bfloat16:
         return stock.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
     if handle.dtype.scalar == tl.float8e4nv:
-        return stock.TensorHandle(_FP8_VALUES[handle.data], tl.float32)
+        return stock.TensorHandle(_fp8_values()[handle.data], tl.float32)
     return handle
 
 
@@ -155,7 +161,7 @@ def _check_arithmetic(interpreter: Interpreter) -> None:
     whole = torch.arange(256, dtype=torch.float32, device="cpu").view(16, 16)
     codes, out = whole.to(torch.uint8), whole.new_empty(2, 16, 16)
     interpreter.launch(_arithmetic_kernel, (1,), whole * (1 - 2**-11), codes, out, 2)
-    expected = [4 * whole.numpy() @ whole.numpy(), _FP8_VALUES.reshape(16, 16)]
+    expected = [4 * whole.numpy() @ whole.numpy(), _fp8_values().reshape(16, 16)]
     if not np.array_equal(out.numpy(), expected, equal_nan=True):
         raise BackendUnavailableError(
             f"the interpreter of Triton {triton.__version__} gives wrong bf16 or FP8 results; install 3.6 to 3.9"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moe_hal.backend import Kernels, Weight
 
@@ -20,6 +21,8 @@ def switch(library: ctypes.CDLL, queue: int, dtype: torch.dtype, on: bool) -> bo
     return bool(library.moe_xpu_enable_xmx(ctypes.c_void_p(queue if on else None), dtype == torch.float16) == 1)
 
 
+# The backend may be loaded under a mode that makes tensors fake, and the card would follow their null addresses.
+@_disable_current_modes()
 def enable_where_right(kernels: Kernels, device: torch.device, switch: Switch) -> list[torch.dtype]:
     """Gives the types for which the kernel is left on. It waits for the device, so it runs once, on loading."""
     enabled = []
