@@ -28,8 +28,9 @@ from cuda_targets import (
 )
 
 from moe_hal import Activation, Groups
-from moe_hal.backend import RouteOptions, SortedRoutes, Weight
-from moe_hal_cuda.tilings import PREFILL_ROWS
+from moe_hal.backend import ExpertWeights, RouteOptions, SortedRoutes, Weight
+from moe_hal_cuda.target import MOST_ROWS
+from moe_hal_cuda.tilings import DECODE_ROWS, PREFILL_ROWS
 
 DECODE, PREFILL = 1, 8192
 TENSOR_MEMORY_COLUMNS = 512
@@ -220,6 +221,39 @@ def test_a_new_token_count_compiles_nothing_new():
         return {variant_of(recorder.card, launch) for launch in recorder.launches}
 
     assert variants(*range(1, 40), 64, 127, 128, 129, 256, 257, 512, 513, 1000, 4096, 65_537) == variants(3, PREFILL)
+
+
+def run_local_experts(kernels, tokens, top_k):
+    """16 experts out of 128."""
+    experts = ExpertWeights(*(blank_weight("dense", 16, rows, 64) for rows in (128, 64)), None, None, Activation())
+    x, weights = blank(tokens, 64), blank(tokens, top_k, dtype=FP32)
+    return kernels.fused_experts(x, experts, weights, ints(tokens, top_k), ints(128), x, None)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "rows"),
+    [(256, 8, DECODE_ROWS), (257, 8, PREFILL_ROWS), (257, 1, PREFILL_ROWS)],
+    ids=["few_stay", "many_stay", "all_were_sent_here"],
+)
+def test_tiles_follow_the_routes_that_a_map_is_likely_to_keep(tokens, top_k, rows):
+    launches = launches_of(CARDS["sm_90"], lambda kernels: run_local_experts(kernels, tokens, top_k))
+    assert [launch.tiling.rows for launch in launches if launch.tiling] == [rows, rows]
+
+
+def test_more_rows_than_32_bit_loops_can_count_are_declined():
+    recorder = Recorder(CARDS["sm_90"])
+    kernels, tokens = recorder.kernels, MOST_ROWS // 8 + 1
+    ids, routes, rows = ints(tokens, 8), sorted_routes(tokens), blank(8 * tokens, 16)
+    answers = [
+        kernels.sort_routes(ids, None, 1, routes),
+        kernels.sort_routes(ints(1, 8), None, tokens, routes),
+        kernels.fused_permute(blank(tokens, 16), ids, None, routes, rows),
+        kernels.grouped_gemm(rows, blank_weight("dense", 1, 16, 16), ints(1), None, False, rows),
+        kernels.grouped_weight_grad(rows, rows, ints(1), blank(1, 16, 16)),
+        run_local_experts(kernels, tokens, 8),
+    ]
+    assert answers == [NotImplemented] * len(answers)
+    assert recorder.launches == []
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("ieee", False), ("tf32", True)])

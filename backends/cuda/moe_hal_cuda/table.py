@@ -15,10 +15,10 @@ from moe_hal_cuda.target import Target
 def kernels(selected: Callable[[torch.device], AbstractContextManager[Target]], detail: str) -> Kernels:
     """`selected` gives the target for tensors on a device."""
 
-    def on_target(function: Callable[..., None]) -> Callable[..., None]:
-        def call(first: torch.Tensor, *others: Any) -> None:
+    def on_target(function: Callable[..., object]) -> Callable[..., object]:
+        def call(first: torch.Tensor, *others: Any) -> object:
             with selected(first.device) as target:
-                function(target, first, *others)
+                return function(target, first, *others)
 
         return call
 

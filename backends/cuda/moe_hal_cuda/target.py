@@ -9,6 +9,8 @@ COMPILER_OPTIONS = {"enable_fp_fusion": True}
 WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
 # The hardware's limit. Given none, ptxas spills from some kernels to make room for one more program.
 ALL_REGISTERS = {"maxnreg": 255}
+# Kernels count routes and rows in 32 bits, and a loop may step twice their number past its end. More are declined.
+MOST_ROWS = 2**29
 
 
 class Card(NamedTuple):

@@ -8,7 +8,7 @@ from moe_hal_cuda.kernels.gemm import FirstLayer, multiply
 from moe_hal_cuda.kernels.rows import combine_rows
 from moe_hal_cuda.kernels.schedule import empty_schedule
 from moe_hal_cuda.kernels.sorting import sort_routes
-from moe_hal_cuda.target import Target
+from moe_hal_cuda.target import MOST_ROWS, Target
 
 
 def fused_experts(
@@ -20,10 +20,13 @@ def fused_experts(
     expert_map: Tensor | None,
     out: Tensor,
     preactivation: Tensor | None,
-) -> None:
+) -> object:
     w13, w2, b13, b2, activation = experts
     (num_experts, hidden_size, width), num_routes = w2.shape, ids.numel()
-    routes, schedule = empty_routes(ids, num_experts), empty_schedule(num_routes, num_experts, x.device)
+    if num_routes > MOST_ROWS:
+        return NotImplemented
+    routes = empty_routes(ids, num_experts)
+    schedule = empty_schedule(num_routes, _likely_local_routes(ids, expert_map, num_experts), num_experts, x.device)
     sort_routes(target, ids, expert_map, 1, routes, schedule)
 
     hidden = empty((num_routes, width), x.dtype, x.device)
@@ -32,3 +35,10 @@ def fused_experts(
     rows = empty((num_routes, hidden_size), x.dtype, x.device)
     multiply(target, hidden, w2, b2, schedule, rows, zero_tail=False)
     combine_rows(target, rows, routes.slots, weights, out)
+    return None
+
+
+def _likely_local_routes(ids: Tensor, expert_map: Tensor | None, num_experts: int) -> int:
+    """A map keeps the local experts' share of the routes. But a token sent to this card has at least one here."""
+    all_experts = num_experts if expert_map is None else max(expert_map.shape[0], num_experts)
+    return max(ids.shape[0], ids.numel() * num_experts // all_experts)

@@ -23,7 +23,7 @@ from moe_hal_cuda.kernels.activations import gated, limit_of, rectify
 from moe_hal_cuda.kernels.formats import load_decoded
 from moe_hal_cuda.kernels.schedule import Schedule, read_entry, schedule_runs
 from moe_hal_cuda.kernels.strided import Strided, addresses, addresses_in, stack, strided
-from moe_hal_cuda.target import Target, ceil_div
+from moe_hal_cuda.target import MOST_ROWS, Target, ceil_div
 from moe_hal_cuda.tilings import Tiling, is_aligned
 
 # Programs sweep the columns for this many row tiles at a time, so that those running together share both operands
@@ -43,11 +43,14 @@ class FirstLayer(NamedTuple):
 
 def grouped_gemm(
     target: Target, rows: Tensor, weight: Weight, offsets: Tensor, bias: Tensor | None, untransposed: bool, out: Tensor
-) -> None:
+) -> object:
+    if rows.shape[0] > MOST_ROWS:
+        return NotImplemented
     if untransposed and weight.format == "dense":
         weight, untransposed = Weight("dense", weight.data.mT), False
     schedule = schedule_runs(target, offsets, rows.shape[0])
     multiply(target, rows, weight, bias, schedule, out, zero_tail=True, untransposed=untransposed)
+    return None
 
 
 def multiply(

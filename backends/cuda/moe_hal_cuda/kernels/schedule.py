@@ -32,8 +32,9 @@ class Schedule(NamedTuple):
     rows: int
 
 
-def empty_schedule(num_rows: int, num_experts: int, device: torch.device) -> Schedule:
-    rows = tile_rows(num_rows, num_experts)
+def empty_schedule(num_rows: int, likely_rows: int, num_experts: int, device: torch.device) -> Schedule:
+    """`likely_rows` is a guess at how many of the rows lie in a run. It only chooses the tiles."""
+    rows = tile_rows(likely_rows, num_experts)
     runs = min(num_experts + 1, num_rows)
     capacity = (num_rows + runs * (rows - 1)) // rows
     return Schedule(empty((capacity, _FIELDS.value), torch.int32, device), capacity, rows)
@@ -41,7 +42,7 @@ def empty_schedule(num_rows: int, num_experts: int, device: torch.device) -> Sch
 
 def schedule_runs(target: Target, offsets: Tensor, num_rows: int) -> Schedule:
     num_experts = offsets.shape[0]
-    schedule = empty_schedule(num_rows, num_experts, offsets.device)
+    schedule = empty_schedule(num_rows, num_rows, num_experts, offsets.device)
     grid = (min(ceil_div(num_rows, schedule.rows * _TILES_PER_PROGRAM), _MOST_PROGRAMS),)
     target.launch(schedule_kernel, grid, offsets, num_experts, num_rows, *schedule, **WITH_ASSERTIONS)
     return schedule

@@ -15,7 +15,7 @@ from moe_hal.backend import SortedRoutes, empty
 from moe_hal_cuda.kernels.rows import gather_rows
 from moe_hal_cuda.kernels.schedule import Schedule, list_runs, list_tail
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
-from moe_hal_cuda.target import ALL_REGISTERS, WITH_ASSERTIONS, Target, ceil_div
+from moe_hal_cuda.target import ALL_REGISTERS, MOST_ROWS, WITH_ASSERTIONS, Target, ceil_div
 
 ONE_LAUNCH_ROUTES = 4096
 _MOST_SPANS = 64
@@ -36,8 +36,10 @@ def sort_routes(
     out: SortedRoutes,
     schedule: Schedule | None = None,
     copy: tuple[Tensor, Tensor] | None = None,
-) -> None:
+) -> object:
     """The same launch also fills `schedule`, and copies rows from the first tensor of `copy` to the second."""
+    if out.order.shape[0] > MOST_ROWS:
+        return NotImplemented
     num_routes, num_experts = ids.numel(), out.offsets.shape[0]
     routes = ids, expert_map, num_routes, num_experts if expert_map is None else expert_map.shape[0], num_experts
     span, span_counts = num_routes, out.offsets  # With one span, no counts are read.
@@ -60,17 +62,21 @@ def sort_routes(
         **ALL_REGISTERS,
         **WITH_ASSERTIONS,
     )
+    return None
 
 
 def fused_permute(
     target: Target, x: Tensor, ids: Tensor, expert_map: Tensor | None, routes: SortedRoutes, rows: Tensor
-) -> None:
+) -> object:
+    if ids.numel() > MOST_ROWS:
+        return NotImplemented
     if ids.numel() <= ONE_LAUNCH_ROUTES:
         # The programs that share out a block's columns each repeat its sort, which is cheap while routes are few.
         sort_routes(target, ids, expert_map, 1, routes, copy=(x, rows))
     else:
         sort_routes(target, ids, expert_map, 1, routes)
         gather_rows(target, x, routes.order, ids.shape[1], rows)
+    return None
 
 
 _UNSPECIALIZED = ["ids", "expert_map", "num_routes", "num_ids", "num_experts", "span"]

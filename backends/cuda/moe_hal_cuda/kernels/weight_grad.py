@@ -12,21 +12,23 @@ from moe_hal_cuda import tilings
 from moe_hal_cuda.kernels.gemm import banded_tile
 from moe_hal_cuda.kernels.schedule import check_offsets
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
-from moe_hal_cuda.target import ALL_REGISTERS, Target, ceil_div
+from moe_hal_cuda.target import ALL_REGISTERS, MOST_ROWS, Target, ceil_div
 from moe_hal_cuda.tilings import is_aligned
 
 _SHORT_RUN = 4
 
 
-def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Tensor, out: Tensor) -> None:
+def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Tensor, out: Tensor) -> object:
     (num_runs, height, width), num_rows = out.shape, rows.shape[0]
+    if num_rows > MOST_ROWS:
+        return NotImplemented
     check_offsets(target, offsets, num_rows)
     operands = strided(grad.mT), strided(rows), offsets, out
     if height == 1:
         depth, columns = (1, 1024) if num_rows <= _SHORT_RUN * num_runs else (16, 128)
         grid = (num_runs * ceil_div(width, columns),)
         target.launch(sum_runs_kernel, grid, *operands, width, COLUMNS=columns, DEPTH=depth)
-        return
+        return None
     wide = rows.element_size() == 2 and is_aligned(grad) and is_aligned(rows)
     tiling = tilings.choose(target.card, tilings.PREFILL_ROWS, wide)
     target.launch(
@@ -36,6 +38,7 @@ def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Ten
         PRECISION=tilings.dot_precision(rows.dtype),
         **tiling.launch_options() | ALL_REGISTERS,
     )
+    return None
 
 
 @triton.jit
