@@ -48,3 +48,9 @@ def test_gate_and_up_meet_in_every_strip(xpu, form, activation, tokens):
 def test_any_number_of_experts(xpu, experts, width):
     sizes = [2 * (index % 97 == 0) for index in range(experts - 1)] + [3]
     compare.as_sums(xpu, grouped_gemm, **inputs.gemm_arguments(sizes, 5, width, torch.float32, tail=1))
+
+
+def test_a_depth_beyond_32_bits_is_refused(xpu):
+    rows = torch.ones(1, 1).expand(1, 2**31)
+    with pytest.raises(RuntimeError, match="too long for 32 bits"):
+        grouped_gemm(rows, rows[None], inputs.ints([1]), device="xpu")

@@ -8,6 +8,14 @@ namespace moe::metax {
 
 using namespace gpu;
 
+struct Math {
+  using Value = float;
+  MOE_INLINE static float exp(float x) { return expf(x); }
+  MOE_INLINE static float erfc(float x) { return erfcf(x); }
+  MOE_INLINE static float log1p(float x) { return log1pf(x); }
+  MOE_INLINE static float sqrt(float x) { return sqrtf(x); }
+};
+
 struct Block {
   MOE_DEVICE int thread() const { return threadIdx.x; }
   MOE_DEVICE int64_t index() const { return blockIdx.x; }
@@ -29,13 +37,7 @@ inline thread_local const char* last_error = "";
 // Makes the tensors' card current for one call, and queues kernels on torch's stream until one is refused.
 class Device {
  public:
-  struct Math {
-    using Value = float;
-    MOE_INLINE static float exp(float x) { return expf(x); }
-    MOE_INLINE static float erfc(float x) { return erfcf(x); }
-    MOE_INLINE static float log1p(float x) { return log1pf(x); }
-    MOE_INLINE static float sqrt(float x) { return sqrtf(x); }
-  };
+  using Math = metax::Math;
 
   explicit Device(const Launch& launch)
       : stream_(static_cast<MOE_RUNTIME(Stream_t)>(launch.stream)),

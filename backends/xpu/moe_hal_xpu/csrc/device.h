@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cassert>
+#include <stdexcept>
 #include <string>
 #include <sycl/sycl.hpp>
 
@@ -105,6 +106,8 @@ class Device {
       sycl::ext::oneapi::experimental::nd_launch(queue_, range, entry);
     }
   }
+
+  void fail(const char* reason) const { throw std::runtime_error(reason); }
 
   // Runs `plan(scratch, device)`, and gives its outcome as the C ABI has it. No exception may cross that.
   template <class Plan>

@@ -1,11 +1,27 @@
-// The kernels' C interface. That of the GEMMs is in gemm/dispatch.cpp.
+// The C ABI.
 
-#include "experts.h"
+#include "gemm/gemm.h"
 #include "moe_hal/gpu/activation_grad.h"
 #include "moe_hal/gpu/aux_loss.h"
+#include "moe_hal/gpu/experts.h"
 #include "moe_hal/gpu/routing.h"
+#include "prepare.h"
 
 namespace moe::xpu {
+namespace {
+
+void grouped_gemm(const GroupedGemmArgs& args, Scratch&, Device& device) { multiply(product_of(args), device); }
+
+// A small batch takes four launches in any weight format. A large one is only sorted.
+void fused_experts(const FusedExpertsArgs& args, Scratch& scratch, Device& device) {
+  run_experts(args, scratch, device, [&](const FusedPermuteArgs& permute) {
+    const bool copies_rows = prepares_in_one_launch(args.ids);
+    copies_rows ? prepare(permute, scratch, device) : sort_routes(permute.sort, scratch, device);
+    return copies_rows;
+  });
+}
+
+}  // namespace
 
 #define MOE_SERVE(kernel, Args, plan)                                                                       \
   MOE_EXPORT int64_t moe_##kernel(const Args* args, const Launch* launch) {                                 \
@@ -16,6 +32,8 @@ MOE_SERVE(select_topk, SelectTopkArgs, select_topk)
 MOE_SERVE(sort_routes, SortRoutesArgs, sort_routes)
 MOE_SERVE(gather_rows, GatherRowsArgs, gather_rows)
 MOE_SERVE(combine_rows, CombineRowsArgs, combine_rows)
+MOE_SERVE(grouped_gemm, GroupedGemmArgs, grouped_gemm)
+MOE_SERVE(grouped_weight_grad, GroupedWeightGradArgs, grouped_weight_grad)
 MOE_SERVE(aux_loss, AuxLossArgs, aux_loss)
 MOE_SERVE(fused_route, FusedRouteArgs, fused_route)
 MOE_SERVE(fused_permute, FusedPermuteArgs, prepare)

@@ -1,7 +1,5 @@
 #include "gemm/gemm.h"
 
-#include <utility>
-
 namespace moe::metax {
 namespace {
 
@@ -10,18 +8,8 @@ constexpr int64_t kMostStreamedRowsPerExpert = 8;
 // From here a few tiles take long enough to be worth sharing out, as a router's do.
 constexpr int64_t kDeep = 256;
 
-// Kernels read along a weight's last axis, so a transposed view is read as the matrix that it views.
-void face_memory_order(Product& product) {
-  Tensor& data = product.weight.data;
-  if (product.weight.format != Format::kDense || data.stride[1] != 1 || data.stride[2] == 1) return;
-  std::swap(data.size[1], data.size[2]);
-  std::swap(data.stride[1], data.stride[2]);
-  product.untransposed = !product.untransposed;
-}
-
 bool prefers_streaming(const Product& product) {
-  const int64_t experts = greater(product.weight.experts(), product.all_experts);
-  return product.height() <= kMostStreamedRowsPerExpert * experts ||
+  return product.likely_rows() <= kMostStreamedRowsPerExpert * product.weight.experts() ||
          (product.depth() >= kDeep && 2 * count_full_tiles(product) < kFewBlocks);
 }
 

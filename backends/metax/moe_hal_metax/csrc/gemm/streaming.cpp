@@ -5,7 +5,9 @@
 // those columns; their sums are added in order through shared memory. All loads are wide and unguarded, so shapes that
 // they do not fit are left to the tiled kernel.
 
-#include "gemm/frame.h"
+#include "gemm/gemm.h"
+#include "moe_hal/gpu/float_run.h"
+#include "moe_hal/gpu/frame.h"
 
 namespace moe::metax {
 namespace {
@@ -19,11 +21,11 @@ using Sums = float[kRows][kLines];
 // Up to four rows of the input. Those past the part's end repeat its last, so that their addresses are good.
 class InputRows {
  public:
-  MOE_DEVICE InputRows(const Frame& frame, const RowRange& rows, DType dtype) : dtype_(dtype), count_(rows.count) {
+  MOE_DEVICE InputRows(const Frame<Math>& frame, const Tile& part, DType dtype) : dtype_(dtype), count_(part.height) {
     MOE_UNROLL
     for (int row = 0; row < kRows; row++) {
-      const int32_t source = frame.input_row(rows.first + lesser(row, rows.count - 1));
-      starts_[row] = frame.input().as<char>() + offset_of(frame.input(), source, 0) * bytes_of(dtype);
+      const int32_t source = frame.sources[part.first + lesser(row, part.height - 1)];
+      starts_[row] = frame.rows.as<char>() + offset_of(frame.rows, source, 0) * bytes_of(dtype);
     }
   }
 
@@ -33,7 +35,7 @@ class InputRows {
     for (int row = 0; row < kRows; row++) {
       if (row >= count_) continue;
       float values[kCount];
-      read<kCount>(starts_[row], at, values);
+      load_wide_floats<kCount>(starts_[row], dtype_, at, values);
       MOE_UNROLL
       for (int line = 0; line < kLines; line++) {
         MOE_UNROLL
@@ -43,16 +45,6 @@ class InputRows {
   }
 
  private:
-  template <int kCount>
-  MOE_DEVICE void read(const char* start, int32_t at, float* values) const {
-    if (dtype_ == DType::kFloat32) {
-      return Packed<Float32, kCount>::load_wide(reinterpret_cast<const uint32_t*>(start) + at).decode(values);
-    }
-    const auto run = Packed<Bfloat16, kCount>::load_wide(reinterpret_cast<const uint16_t*>(start) + at);
-    if (dtype_ == DType::kBfloat16) return run.decode(values);
-    bit_cast<Packed<Float16, kCount>>(run).decode(values);
-  }
-
   const char* starts_[kRows];
   DType dtype_;
   int count_;
@@ -60,7 +52,12 @@ class InputRows {
 
 // One thread's work: four lines, and every `sharers`-th step along their depth.
 struct Share {
-  int first_line, sharer, sharers;
+  int first_line, sharer, sharers, block_lines;
+
+  // A line past the last column reads the first ones, and the epilogue drops it.
+  MOE_DEVICE int32_t column(const Frame<Math>& frame, const Tile& part, int line) const {
+    return greater(frame.epilogue.column(block_lines, part.strip, first_line + line), 0);
+  }
 };
 
 // For a weight that is contiguous along the depth. Neighbouring threads share their lines.
@@ -70,20 +67,20 @@ struct AlongDepth {
   using Reader = WeightReader<Number>;
   Reader reader;
 
-  MOE_DEVICE static Share share_of(int thread, int sharers) {
-    return {thread / sharers * kLines, thread % sharers, sharers};
+  MOE_DEVICE static Share share_of(int thread, int lines) {
+    const int sharers = kThreads * kLines / lines;
+    return {thread / sharers * kLines, thread % sharers, sharers, lines};
   }
 
-  MOE_DEVICE void sum(const Frame& frame, const Frame::Part& part, const Share& share, Sums& sums) const {
-    const InputRows input(frame, part.rows, input_dtype<Number>(frame));
+  MOE_DEVICE void sum(const Frame<Math>& frame, const Tile& part, const Share& share, Sums& sums) const {
+    const InputRows input(frame, part, input_dtype<Number>(frame.rows));
     typename Reader::Row rows[kLines];
     MOE_UNROLL
     for (int line = 0; line < kLines; line++) {
-      rows[line] = reader.row(part.rows.expert, lesser(frame.column(part, share.first_line + line), frame.width() - 1));
+      rows[line] = reader.row(part.expert, share.column(frame, part, line));
     }
-    const int32_t depth = frame.depth();
     MOE_KEEP_LOOP
-    for (int32_t at = share.sharer * kRun; at < depth; at += share.sharers * kRun) {
+    for (int32_t at = share.sharer * kRun; at < part.depth_end; at += share.sharers * kRun) {
       typename Reader::template Run<kRun> runs[kLines] = {};
       MOE_UNROLL
       for (int line = 0; line < kLines; line++) {
@@ -112,17 +109,16 @@ struct AcrossDepth {
   static constexpr int kNeighbours = kThreads / kFewestSharers;
   Tensor data;
 
-  MOE_DEVICE static Share share_of(int thread, int) {
-    return {thread % kNeighbours * kLines, thread / kNeighbours, kFewestSharers};
+  MOE_DEVICE static Share share_of(int thread, int lines) {
+    return {thread % kNeighbours * kLines, thread / kNeighbours, kFewestSharers, lines};
   }
 
-  MOE_DEVICE void sum(const Frame& frame, const Frame::Part& part, const Share& share, Sums& sums) const {
-    const InputRows input(frame, part.rows, input_dtype<Number>(frame));
-    const int32_t column = lesser(frame.column(part, share.first_line), frame.width() - kLines);
-    const auto* const top = data.as<typename Number::Unit>() + offset_of(data, part.rows.expert, 0, column);
-    const int32_t depth = frame.depth();
+  MOE_DEVICE void sum(const Frame<Math>& frame, const Tile& part, const Share& share, Sums& sums) const {
+    const InputRows input(frame, part, input_dtype<Number>(frame.rows));
+    const int32_t column = share.column(frame, part, 0);
+    const auto* const top = data.as<typename Number::Unit>() + offset_of(data, part.expert, 0, column);
     MOE_KEEP_LOOP
-    for (int32_t at = share.sharer * kCount; at < depth; at += share.sharers * kCount) {
+    for (int32_t at = share.sharer * kCount; at < part.depth_end; at += share.sharers * kCount) {
       float weights[kLines][kCount];
       MOE_UNROLL
       for (int i = 0; i < kCount; i++) {
@@ -141,17 +137,18 @@ struct StreamingGemm {
   struct Shared {
     float sums[kRows][kThreads * kLines + kMostSharers];
   };
-  Frame frame;
+  Frame<Math> frame;
   Walk walk;
+  int lines;
 
   MOE_DEVICE void operator()(const Block& block, Shared& shared) const {
-    const Frame::Part part = frame.find_part(block);
-    if (part.rows.count == 0) return;
-    const Share share = Walk::share_of(block.thread(), kThreads * kLines / frame.lines());
+    const Tile part = frame.schedule.tile(block);
+    if (part.height == 0) return;
+    const Share share = Walk::share_of(block.thread(), lines);
     Sums sums = {};
     if (!part.is_tail) walk.sum(frame, part, share, sums);
 
-    const int pitch = frame.lines() + 1;
+    const int pitch = lines + 1;
     MOE_UNROLL
     for (int row = 0; row < kRows; row++) {
       MOE_UNROLL
@@ -160,7 +157,7 @@ struct StreamingGemm {
       }
     }
     block.sync();
-    frame.write(block, part, 0, part.rows.count, [&](int row, int line) {
+    frame.epilogue.finish(block, lines, part, [&](int row, int line) {
       float total = 0;
       for (int sharer = 0; sharer < share.sharers; sharer++) total += shared.sums[row][sharer * pitch + line];
       return total;
@@ -170,29 +167,21 @@ struct StreamingGemm {
 
 template <class Walk>
 void run(const Product& product, int sharers, const Walk& walk, Device& device) {
-  const Frame frame(product, kRows, kThreads * kLines / sharers);
-  device.run(frame.blocks(), StreamingGemm<Walk>{frame, walk});
+  const int lines = kThreads * kLines / sharers;
+  const Frame<Math> frame(product, kRows, lines);
+  device.run(frame.schedule.blocks(), StreamingGemm<Walk>{frame, walk, lines});
 }
 
 // More threads share a line, and so there are more blocks, until the card is busy or the depth runs out.
 int choose_sharers(const Product& product, int run) {
   constexpr int64_t kEnoughBlocks = 8 * kFewBlocks;
-  const int64_t height = product.height(), tiles = greater(lesser(height, product.weight.experts()), height / kRows);
+  const int64_t rows = product.likely_rows(), tiles = greater(lesser(rows, product.weight.experts()), rows / kRows);
   int sharers = kFewestSharers;
   while (sharers < kMostSharers && 2 * sharers * run <= product.depth() &&
          tiles * product.width() * sharers < kEnoughBlocks * kThreads * kLines) {
     sharers *= 2;
   }
   return sharers;
-}
-
-// Whether the last axis is contiguous, and each of its rows starts where a widest load may.
-bool has_aligned_rows(const Tensor& tensor, int last_axis) {
-  uintptr_t bits = reinterpret_cast<uintptr_t>(tensor.data);
-  for (int axis = 0; axis < last_axis; axis++) {
-    if (tensor.size[axis] > 1) bits |= tensor.stride[axis] * bytes_of(tensor.dtype);
-  }
-  return tensor.stride[last_axis] == 1 && bits % kWidestAccess == 0;
 }
 
 }  // namespace
@@ -203,8 +192,7 @@ bool can_stream(const Product& product) {
     using Reader = WeightReader<decltype(number)>;
     constexpr int kRun = kWidestRun<decltype(number)>;
     if (product.depth() % kRun) return false;
-    // The ups must start on a whole run too.
-    if (product.untransposed) return !Reader::kScaled && product.width() % (2 * kLines) == 0;
+    if (product.untransposed) return !Reader::kScaled && Epilogue<Math>(product).has_runs_of(kLines);
     return Reader(product.weight).template runs_are_even<kRun>();
   });
 }

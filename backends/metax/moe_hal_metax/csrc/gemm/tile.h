@@ -6,7 +6,7 @@
 #pragma once
 
 #include "device.h"
-#include "moe_hal/gpu/packed.h"
+#include "moe_hal/gpu/float_run.h"
 
 namespace moe::metax::tile {
 
@@ -41,35 +41,12 @@ struct Place {
   }
 };
 
-// A run of floats of any type, left as loaded until it is needed.
-class FloatRun {
- public:
-  // With `present` false it is all zeros.
-  MOE_DEVICE void fetch(const Tensor& matrix, DType dtype, int64_t row, int64_t column, bool present) {
-    bits_ = {};
-    if (!present) return;
-    if (dtype == DType::kFloat32) {
-      bits_ = load_run<Float32, kRun>(matrix, row, column);
-    } else {
-      const Narrow narrow = load_run<Bfloat16, kRun>(matrix, row, column);
-      MOE_UNROLL
-      for (int i = 0; i < Narrow::kWords; i++) bits_.words[i] = narrow.words[i];
-    }
-  }
-
-  MOE_DEVICE void decode(DType dtype, float* values) const {
-    if (dtype == DType::kFloat32) return bits_.decode(values);
-    Narrow narrow;
-    MOE_UNROLL
-    for (int i = 0; i < Narrow::kWords; i++) narrow.words[i] = bits_.words[i];
-    if (dtype == DType::kBfloat16) return narrow.decode(values);
-    bit_cast<Packed<Float16, kRun>>(narrow).decode(values);
-  }
-
- private:
-  using Narrow = Packed<Bfloat16, kRun>;
-  Packed<Float32, kRun> bits_ = {};
-};
+// The run that starts at [row, column], or zeros if it is not `present`.
+MOE_DEVICE FloatRun<kRun> fetch_run(const Tensor& matrix, DType dtype, int64_t row, int64_t column, bool present) {
+  if (!present) return {};
+  const int64_t at = offset_of(matrix, row, column);
+  return FloatRun<kRun>::load(matrix.data, dtype, at, matrix.stride[1], matrix.size[1] - column);
+}
 
 // A thread's sums: eight rows, by a quad in each half of the columns, so that neighbours read neighbouring banks.
 class Sums {

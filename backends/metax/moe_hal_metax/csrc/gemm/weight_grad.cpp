@@ -21,7 +21,7 @@ class RunOperand {
 
   MOE_DEVICE void fetch(int32_t level) {
     level += place.level;
-    bits_.fetch(matrix_, matrix_.dtype, int64_t{run_.first} + level, column_, level < run_.count);
+    bits_ = tile::fetch_run(matrix_, matrix_.dtype, int64_t{run_.first} + level, column_, level < run_.count);
   }
   MOE_DEVICE void decode(float* values) const { bits_.decode(matrix_.dtype, values); }
 
@@ -29,7 +29,7 @@ class RunOperand {
   const Tensor& matrix_;
   RowRange run_;
   int32_t column_;
-  tile::FloatRun bits_;
+  FloatRun<tile::kRun> bits_ = {};
 };
 
 struct WeightGrad {

@@ -4,38 +4,20 @@
 // wide loads, once. There is one barrier, before the epilogue. The host has checked that every run is whole and
 // aligned, so the loops hold no other case.
 
-#include "gemm/product.h"
+#include "gemm/gemm.h"
+#include "moe_hal/gpu/float_run.h"
+#include "moe_hal/gpu/frame.h"
 
 namespace moe::xpu {
 
 constexpr int kStreamRows = 4;
 constexpr int kChunk = 8;  // Floats are loaded and multiplied this many at a time.
 
-MOE_INLINE void load_chunk(const void* data, DType dtype, int64_t at, float* values) {
-  if (dtype == DType::kFloat32) {
-    const auto run = Packed<Float32, kChunk>::load_wide(static_cast<const uint32_t*>(data) + at);
-    decode_floats<kChunk>(dtype, run.words, values);
-  } else {
-    const auto run = Packed<Bfloat16, kChunk>::load_wide(static_cast<const uint16_t*>(data) + at);
-    decode_floats<kChunk>(dtype, run.words, values);
-  }
-}
-
 template <class Number>
 constexpr int kStreamRun = WeightReader<Number>::kScaled ? 2 * kChunk : kChunk;
 
-// What both kernels know of the product.
-struct StreamedRows {
-  Tensor rows;
-  RowSources sources;
-  RowSchedule schedule;
-  Epilogue epilogue;
-
-  StreamedRows(const Product& product, int width)
-      : rows(product.rows),
-        sources(product.sources),
-        schedule(product.schedule(kStreamRows, width)),
-        epilogue(product.epilogue) {}
+struct StreamedRows : Frame<Math> {
+  StreamedRows(const Product& product, int width) : Frame(product, kStreamRows, width) {}
 
   MOE_INLINE void find_rows(const Tile& tile, int64_t* starts) const {
     MOE_UNROLL
@@ -70,7 +52,7 @@ struct StreamAlongDepth : StreamedRows {
     MOE_UNROLL
     for (int c = 0; c < kColumns; c++) {
       // A place past the last column reads column 0, and the epilogue drops it.
-      lines[c] = reader.row(tile.expert, greater(0, epilogue.column<kWidth>(tile.strip, place + c)));
+      lines[c] = reader.row(tile.expert, greater(0, epilogue.column(kWidth, tile.strip, place + c)));
     }
 
     float sums[kStreamRows][kColumns] = {};
@@ -88,7 +70,7 @@ struct StreamAlongDepth : StreamedRows {
       }
     }
     block.sync_local();
-    epilogue.finish<kWidth>(block, tile, [&](int row, int at) { return shared.sums[row][at]; });
+    epilogue.finish(block, kWidth, tile, [&](int row, int at) { return shared.sums[row][at]; });
   }
 
   MOE_INLINE void add_runs(const typename Reader::Row* lines, const int64_t* starts, int height, int32_t depth,
@@ -110,7 +92,7 @@ struct StreamAlongDepth : StreamedRows {
       MOE_UNROLL
       for (int r = 0; r < kStreamRows; r++) {
         if (r >= height) continue;
-        load_chunk(rows.data, input_type(), starts[r] + depth + chunk, inputs);
+        load_wide_floats<kChunk>(rows.data, input_dtype<Number>(rows), starts[r] + depth + chunk, inputs);
         MOE_UNROLL
         for (int i = 0; i < kColumns * kChunk; i++) {
           const int c = i % kColumns, k = i / kColumns;
@@ -118,14 +100,6 @@ struct StreamAlongDepth : StreamedRows {
         }
       }
     }
-  }
-
-  // A dense weight has the rows' type, so that is known at compile time.
-  MOE_INLINE DType input_type() const {
-    if (Reader::kScaled) return rows.dtype;
-    return Number::kBits == 32                ? DType::kFloat32
-           : std::is_same_v<Number, Bfloat16> ? DType::kBfloat16
-                                              : DType::kFloat16;
   }
 };
 
@@ -146,7 +120,7 @@ struct StreamAcrossDepth : StreamedRows {
     const Tile tile = schedule.tile(block);
     if (tile.height == 0) return;
     const int place = block.lane() * kChunk;
-    const int32_t column = greater(0, epilogue.column<kWidth>(tile.strip, place));
+    const int32_t column = greater(0, epilogue.column(kWidth, tile.strip, place));
     int64_t starts[kStreamRows];
     find_rows(tile, starts);
 
@@ -160,7 +134,7 @@ struct StreamAcrossDepth : StreamedRows {
       shared.parts[block.sub_group_index()][i / kChunk][place + i % kChunk] = sums[i / kChunk][i % kChunk];
     }
     block.sync_local();
-    epilogue.finish<kWidth>(block, tile, [&](int row, int at) {
+    epilogue.finish(block, kWidth, tile, [&](int row, int at) {
       float sum = 0;
       for (const auto& part : shared.parts) sum += part[row][at];
       return sum;
@@ -172,7 +146,7 @@ struct StreamAcrossDepth : StreamedRows {
     float weights[kLines][kChunk];
     MOE_UNROLL
     for (int line = 0; line < kLines; line++) {
-      load_chunk(weight.data, rows.dtype, corner + line * weight.stride[1], weights[line]);
+      load_wide_floats<kChunk>(weight.data, rows.dtype, corner + line * weight.stride[1], weights[line]);
     }
     MOE_UNROLL
     for (int r = 0; r < kStreamRows; r++) {
@@ -187,37 +161,24 @@ struct StreamAcrossDepth : StreamedRows {
   }
 };
 
-namespace {
-
-// Whether the last of a tensor's `axes` is contiguous, and every line along it starts at a multiple of `alignment`.
-bool has_aligned_lines(const Tensor& tensor, int axes, int64_t alignment) {
-  uint64_t bytes = reinterpret_cast<uintptr_t>(tensor.data);
-  for (int axis = 0; axis < axes - 1; axis++) {
-    if (tensor.size[axis] > 1) bytes |= tensor.stride[axis] * bytes_of(tensor.dtype);
-  }
-  return tensor.stride[axes - 1] == 1 && bytes % alignment == 0;
-}
-
-}  // namespace
-
 bool can_stream(const Product& product) {
   const Weight& weight = product.weight;
-  const int64_t depth = product.rows.size[1];
-  if (!has_aligned_lines(product.rows, 2, kWidestAccess)) return false;
-  if (!product.along_depth) {
-    return weight.format == Format::kDense && has_aligned_lines(weight.data, 3, kWidestAccess) &&
-           product.epilogue.has_runs_of(kChunk) && depth % StreamAcrossDepth::kLines == 0;
+  const int64_t depth = product.depth();
+  if (!has_aligned_rows(product.rows, 1)) return false;
+  if (product.untransposed) {
+    return weight.format == Format::kDense && has_aligned_rows(weight.data, 2) &&
+           Epilogue<Math>(product).has_runs_of(kChunk) && depth % StreamAcrossDepth::kLines == 0;
   }
   return with_weight_type(weight, [&](auto number) {
     using Kernel = StreamAlongDepth<decltype(number)>;
-    return has_aligned_lines(weight.data, 3, Kernel::Codes::kAlignment) && depth % Kernel::kRun == 0 &&
+    return has_aligned_rows(weight.data, 2, Kernel::Codes::kAlignment) && depth % Kernel::kRun == 0 &&
            typename Kernel::Reader(weight).template runs_are_even<Kernel::kRun>();
   });
 }
 
 void multiply_streaming(const Product& product, Device& device) {
   const auto run = [&](const auto& kernel) { device.run(kernel.schedule.blocks(), kernel); };
-  if (!product.along_depth) return run(StreamAcrossDepth(product));
+  if (product.untransposed) return run(StreamAcrossDepth(product));
   with_weight_type(product.weight, [&](auto number) { run(StreamAlongDepth<decltype(number)>(product)); });
 }
 

@@ -6,7 +6,10 @@
 // rows · Wᵀ, rows · W and the weight gradient.
 #pragma once
 
-#include "gemm/product.h"
+#include "gemm/gemm.h"
+#include "gemm/matrix_schedule.h"
+#include "gemm/readers.h"
+#include "moe_hal/gpu/frame.h"
 
 namespace moe::xpu {
 
@@ -137,7 +140,7 @@ struct TiledGemm {
   Operand<Reader> right;
   RowSources sources;
   Schedule schedule;
-  Epilogue epilogue;
+  Epilogue<Math> epilogue;
 
   MOE_INLINE void operator()(const Block& block, Shared& shared) const {
     const Tile tile = schedule.tile(block);
@@ -146,7 +149,7 @@ struct TiledGemm {
     const auto row_at = [&](int place) {
       return place < tile.height && !tile.is_tail ? sources[tile.first + place] : -1;
     };
-    const auto column_at = [&](int place) { return epilogue.column<kTileColumns>(tile.strip, place); };
+    const auto column_at = [&](int place) { return epilogue.column(kTileColumns, tile.strip, place); };
     Stager<Number, Dense, kTileRows, true> rows(block, left, tile, row_at);
     Stager<Number, Reader, kTileColumns, false> columns(block, right, tile, column_at);
 
@@ -170,19 +173,20 @@ struct TiledGemm {
     }
     if (has_patch) engine.store(block, shared.sums, patch);
     block.sync_local();
-    epilogue.finish<kTileColumns>(block, tile, [&](int row, int place) { return shared.sums[row][place]; });
+    epilogue.finish(block, kTileColumns, tile, [&](int row, int place) { return shared.sums[row][place]; });
   }
 };
 
 template <class Engine>
 void multiply_with(const Product& product, Device& device) {
   using Dense = typename Engine::Dense;
-  const auto schedule = product.schedule(kTileRows, kTileColumns);
+  using Schedule = RowSchedule<Neighbours::kShareRows>;
+  const Schedule schedule(product, kTileRows, kTileColumns);
   with_reader<Dense>(product.weight, [&](auto reader) {
-    using Kernel = TiledGemm<Engine, decltype(reader), RowSchedule>;
+    using Kernel = TiledGemm<Engine, decltype(reader), Schedule>;
     const Operand<Dense> rows{Dense(as_weight(product.rows)), true};
-    device.run(schedule.blocks(),
-               Kernel{rows, {reader, product.along_depth}, product.sources, schedule, product.epilogue});
+    const Operand<decltype(reader)> weight{reader, !product.untransposed};
+    device.run(schedule.blocks(), Kernel{rows, weight, sources_of(product), schedule, Epilogue<Math>(product)});
   });
 }
 
@@ -190,8 +194,9 @@ template <class Engine>
 void weight_grad_with(const GroupedWeightGradArgs& args, Device& device) {
   using Dense = typename Engine::Dense;
   using Schedule = MatrixSchedule<kTileRows>;
-  const Epilogue epilogue(args.rows.size[1], {}, args.out);
-  const Schedule schedule(Groups(args.offsets, args.rows.size[0]), epilogue.strips(kTileColumns), args.grad.size[1]);
+  const int64_t width = args.rows.size[1];
+  const Epilogue<Math> epilogue(args.out, width);
+  const Schedule schedule(Groups(args.offsets, args.rows.size[0]), ceil_div(width, kTileColumns), args.grad.size[1]);
   const Operand<Dense> grad{Dense(as_weight(args.grad)), false}, rows{Dense(as_weight(args.rows)), false};
   device.run(schedule.blocks(), TiledGemm<Engine, Dense, Schedule>{grad, rows, {}, schedule, epilogue});
 }

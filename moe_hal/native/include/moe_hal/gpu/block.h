@@ -5,6 +5,7 @@
 //
 //   Device   Math                  For `Activations`, with `log1p` and `sqrt` too.
 //            run(blocks, kernel)   Queues blocks of kThreads threads, which each call kernel(block, shared).
+//            fail(reason)          Makes the call end in an error. It may return, but then queues nothing more.
 //   Block    thread(), index()     The thread's place in its block, and the block's in the grid.
 //            sync()                A barrier that orders the block's accesses to shared and global memory.
 //            add(address, value)   An atomic addition to an int32 in either memory. It gives the old value.

@@ -1,0 +1,26 @@
+// What the host asks of the GEMM kernels.
+#pragma once
+
+#include "device.h"
+#include "moe_hal/gpu/product.h"
+
+namespace moe::xpu {
+
+// These two launch the kernel that suits the product.
+void multiply(Product product, Device& device);
+void grouped_weight_grad(const GroupedWeightGradArgs& args, Scratch& scratch, Device& device);
+
+// stream.cpp, for few rows to an expert.
+bool can_stream(const Product& product);
+void multiply_streaming(const Product& product, Device& device);
+
+// tiled.cpp, for any shape on any device.
+void multiply_tiled(const Product& product, Device& device);
+void weight_grad_tiled(const GroupedWeightGradArgs& args, Device& device);
+
+// xmx.cpp, for bf16 and fp16.
+bool can_use_xmx(DType dtype, const Device& device);
+void multiply_xmx(const Product& product, Device& device);
+void weight_grad_xmx(const GroupedWeightGradArgs& args, Device& device);
+
+}  // namespace moe::xpu
