@@ -1,10 +1,31 @@
-"""The examples of parallelism, under torchrun."""
+"""Whole programs that join ranks, such as the examples."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
-from rank_pools import torchrun
+from rank_pools import LOOPBACK, torchrun
 from test_examples import EXAMPLES, run_example
+
+# Gloo's workers run only when the main thread sleeps, as on a busy machine. Its last sleep keeps the GIL.
+LATE_WORKER = """
+import ctypes, os, sys, time, torch
+from moe_hal.parallel import join_ranks
+
+sys.setswitchinterval(100)
+with join_ranks("cpu"):
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    time.sleep(0.2)  # For the workers to start.
+    core = [min(os.sched_getaffinity(0))]
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, core)
+        if thread != os.getpid():
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+    torch.distributed.all_reduce(torch.ones(1), async_op=True)
+ctypes.PyDLL(None).usleep(100_000)
+"""
 
 
 def steps(result):
@@ -33,3 +54,12 @@ def test_a_rank_s_peak_memory_is_its_share():
     peaks = [int(peak) for peak in re.findall(r"(\d+) MiB", result.stdout)]
     assert len(peaks) == 3
     assert all(40 <= peak < 60 for peak in peaks)  # The whole layer has 96 MiB.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets threads' priorities as Linux does")
+def test_a_late_gloo_worker_does_not_abort_the_exit():
+    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    environment = {**os.environ, **rank, "GLOO_SOCKET_IFNAME": LOOPBACK}
+    command = [sys.executable, "-c", LATE_WORKER]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

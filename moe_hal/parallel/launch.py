@@ -1,8 +1,10 @@
 """Joining the other processes that `torchrun` has started."""
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 from torch import distributed
@@ -25,6 +27,22 @@ def join_ranks(device: Device = None) -> Iterator[torch.device]:
         place = torch.device(place.type, index)
         torch.accelerator.set_device_index(index)
     distributed.init_process_group(distributed.get_default_backend_for_device(place))
-    yield place
-    # Not after an error: closing can wait for collectives that will now never finish.
-    distributed.destroy_process_group()
+    try:
+        yield place
+        # Not after an error: closing can wait for collectives that will now never finish.
+        distributed.destroy_process_group()
+    finally:
+        # A gloo worker lets go of a collective's tensors after reporting it done, and needs the GIL for that. If Python
+        # is exiting by then, the process aborts. Only a group's destructor joins its workers, and every DeviceMesh
+        # keeps its groups alive. A barrier is no cure: it waits for the reports alone, and for the slowest rank.
+        while _gloo_is_working():
+            time.sleep(0.001)
+
+
+def _gloo_is_working() -> bool:
+    """Whether Linux lists a worker as ready to run. One that is idle, or waits for another rank, is asleep."""
+    for status in Path("/proc/self/task").glob("*/stat"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
+            if b"(pt_gloo_runloop) R" in status.read_bytes():
+                return True
+    return False
