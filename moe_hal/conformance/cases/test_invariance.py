@@ -117,14 +117,14 @@ DEEP_WEIGHTS: dict[str, tuple[Maker, int]] = {
 def test_every_short_run_gives_the_bits_of_a_long_one(invariant: Subject, form: str, dtype: torch.dtype) -> None:
     """Kernels for decoding are often built for each row count, and only for a whole number of column tiles."""
     make, depth = DEEP_WEIGHTS.get(form, (partial(inputs.matrices, dtype=dtype), 416))
-    lengths = [20, *range(1, 10)]
+    lengths = [20, *range(1, 14)]
     one = make(1, 32, depth)
     weight = map_tensors(lambda _, tensor: tensor.repeat_interleave(len(lengths), dim=0), one)
     sources = torch.cat([torch.arange(length) for length in lengths])
     arguments = {"rows": normal(20, depth, dtype=dtype)[sources], "weight": weight, "offsets": ints(lengths).cumsum(0)}
     sums = invariant.run(grouped_gemm, **arguments, out_dtype=torch.float32)
     assert_rows(sums, invariant.oracle(grouped_gemm, **arguments), dtype, "the sums")
-    assert_same_bits(sums, sums[sources], "runs of 1 to 9 rows and one of 20")
+    assert_same_bits(sums, sums[sources], "runs of 1 to 13 rows and one of 20")
 
 
 @pytest.mark.standard

@@ -90,8 +90,8 @@ class Multiplication {
   // With no scales to wait for, a panel is decoded on its way in.
   template <class Codes>
   void run_dense() {
-    const bool whole = can_stream(strip_, kStreams<Codes>) && matrix_.data.row_stride % kVectorBytes == 0;
-    if (whole && rows_ <= kMostStreamedRows<Codes>) return run_streamed<Codes>();
+    const bool whole = can_stream(strip_, kDenseStreams) && matrix_.data.row_stride % kVectorBytes == 0;
+    if (whole && rows_ <= kMostDenseRows) return run_streamed<Codes>();
     for_blocks<kDenseDepth>(transposing_ticks(4 * kBlockSteps / Codes::kSteps),
                             [&](Range tile, Range depth, Block block) {
                               transpose<Codes, Plain>(tile, depth, space_.panel);
@@ -101,8 +101,8 @@ class Multiplication {
 
   template <class Codes>
   void run_streamed() {
-    for_streams<kStreams<Codes>>(strip_, next_, space_.staged(0, rows_), sums_, [&](const Streams& streams, auto&&...) {
-      stream_rows<Math, Codes, kMostStreamedRows<Codes>>(streams, rows_);
+    for_streams<kDenseStreams>(strip_, next_, space_.staged(0, rows_), sums_, [&](const Streams& streams, auto&&...) {
+      stream_rows<Math, Codes, kMostDenseRows>(streams, rows_);
     });
   }
 

@@ -19,7 +19,8 @@ struct Block {
 
 template <class Math, int kRows, int kVectors>
 MOE_INLINE void multiply_chunk(const uint32_t* rows, const Words* panel, Floats (&sums)[kRows][kVectors]) {
-  MOE_UNROLL
+  // Unrolled whole, this makes GCC move the sums between registers, and spill some.
+#pragma GCC unroll 2
   for (int step = 0; step < kChunkSteps; step++) {
     Words weights[kVectors];
     MOE_UNROLL
@@ -33,6 +34,13 @@ MOE_INLINE void multiply_chunk(const uint32_t* rows, const Words* panel, Floats 
   }
 }
 
+// Many staged rows outgrow the L2 cache. A line holds two chunks of a row, so each chunk fetches half of the rows.
+MOE_INLINE void prefetch_next_rows(const uint32_t* rows, int chunk) {
+  const uint32_t* const half = rows + (kTileRows + chunk % 2 * kTileRows / 2) * kBlockSteps;
+  MOE_UNROLL
+  for (int row = 0; row < kTileRows / 2; row++) __builtin_prefetch(half + row * kBlockSteps);
+}
+
 // kRows rows from `first_row`, by kVectors vectors from `first_vector`.
 template <class Math, int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const Block& block, int first_row, int first_vector, Prefetcher& ahead) {
@@ -44,6 +52,7 @@ __attribute__((noinline)) void multiply_tile(const Block& block, int first_row, 
     Floats sums[kRows][kVectors] = {};
     do {
       ahead.tick();
+      if constexpr (kRows == kTileRows) prefetch_next_rows(rows, chunk);
       multiply_chunk<Math>(rows, panel, sums);
       rows += kChunkSteps;
       panel += kChunkSteps * kTileVectors;

@@ -36,7 +36,8 @@ MOE_INLINE Floats widen_fp16(Words halves) {
 MOE_INLINE Floats load_fp16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
-MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
+template <class Body>
+MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
   MOE_UNROLL
   for (int half = 0; half < 2; half++) {
     // Loading the two 128-bit halves apart does the one step that would cross them.
@@ -48,10 +49,10 @@ MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int
     }
     const __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
     const __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
-    to[(4 * half + 0) * to_stride] = Words(_mm256_unpacklo_epi64(a, b));
-    to[(4 * half + 1) * to_stride] = Words(_mm256_unpackhi_epi64(a, b));
-    to[(4 * half + 2) * to_stride] = Words(_mm256_unpacklo_epi64(c, d));
-    to[(4 * half + 3) * to_stride] = Words(_mm256_unpackhi_epi64(c, d));
+    body(4 * half + 0, Words(_mm256_unpacklo_epi64(a, b)));
+    body(4 * half + 1, Words(_mm256_unpackhi_epi64(a, b)));
+    body(4 * half + 2, Words(_mm256_unpacklo_epi64(c, d)));
+    body(4 * half + 3, Words(_mm256_unpackhi_epi64(c, d)));
   }
 }
 

@@ -42,7 +42,8 @@ MOE_INLINE Floats widen_fp16(Words halves) {
 MOE_INLINE Floats load_fp16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
-MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
+template <class Body>
+MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
   // First each 128-bit quarter of four rows is transposed by itself, and then the quarters change places.
   const auto row = [](const char* at) { return __m512i(opaque(load<Words>(at))); };
   __m512i quads[4][4];
@@ -57,16 +58,19 @@ MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int
     quads[2][quad] = _mm512_unpacklo_epi64(c, d);
     quads[3][quad] = _mm512_unpackhi_epi64(c, d);
   }
+  Words words[kLanes];
   MOE_UNROLL
   for (int word = 0; word < 4; word++) {
     const __m512i* q = quads[word];
     const __m512i a = _mm512_shuffle_i32x4(q[0], q[1], 0x88), b = _mm512_shuffle_i32x4(q[2], q[3], 0x88);
     const __m512i c = _mm512_shuffle_i32x4(q[0], q[1], 0xDD), d = _mm512_shuffle_i32x4(q[2], q[3], 0xDD);
-    to[(word + 0) * to_stride] = Words(_mm512_shuffle_i32x4(a, b, 0x88));
-    to[(word + 4) * to_stride] = Words(_mm512_shuffle_i32x4(c, d, 0x88));
-    to[(word + 8) * to_stride] = Words(_mm512_shuffle_i32x4(a, b, 0xDD));
-    to[(word + 12) * to_stride] = Words(_mm512_shuffle_i32x4(c, d, 0xDD));
+    words[word + 0] = Words(_mm512_shuffle_i32x4(a, b, 0x88));
+    words[word + 4] = Words(_mm512_shuffle_i32x4(c, d, 0x88));
+    words[word + 8] = Words(_mm512_shuffle_i32x4(a, b, 0xDD));
+    words[word + 12] = Words(_mm512_shuffle_i32x4(c, d, 0xDD));
   }
+  MOE_UNROLL
+  for (int word = 0; word < kLanes; word++) body(word, words[word]);
 }
 
 #if defined(__AVX512BF16__) && defined(__AVX512VBMI__)

@@ -79,12 +79,13 @@ MOE_INLINE void store_fp16(void* to, Floats values) {
   store_shorts(to, (Floats(size) < 0x1p16f ? finite : too_large) | (Words(values) >> 16 & 0x8000));
 }
 
-MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
+template <class Body>
+MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
   const Words rows[kLanes] = {load<Words>(from), load<Words>(from + stride), load<Words>(from + 2 * stride),
                               load<Words>(from + 3 * stride)};
   MOE_UNROLL
   for (int word = 0; word < kLanes; word++) {
-    to[word * to_stride] = from_lanes<Words>([&](int i) { return rows[i][word]; });
+    body(word, from_lanes<Words>([&](int i) { return rows[i][word]; }));
   }
 }
 

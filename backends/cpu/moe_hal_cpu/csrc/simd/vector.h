@@ -5,7 +5,7 @@
 //   load_shorts, load_bytes   kLanes narrow integers, one to a lane;  store_shorts: the reverse
 //   group_shorts(words)       every lane's low 16 bits, then every lane's high 16 bits
 //   widen_fp16<half>(words)   the first or second kLanes of a register's 16-bit floats;  store_fp16
-//   load_transposed           a square of 32-bit words, so that lane i holds what came from row i
+//   for_transposed            calls body(word, vector) for a square of 32-bit words; lane i comes from row i
 #pragma once
 
 #include <cstdint>
@@ -79,3 +79,12 @@ MOE_INLINE float sum_lanes(Floats values) {
 #else
 #include "simd/portable.h"
 #endif
+
+namespace moe::cpu {
+
+MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
+  for_transposed(from, stride,
+                 [&](int word, Words words) __attribute__((always_inline)) { to[word * to_stride] = words; });
+}
+
+}  // namespace moe::cpu
