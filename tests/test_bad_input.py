@@ -104,6 +104,7 @@ def test_an_unknown_backend(operator, device, error, message):
         ("route", {"groups": Groups(3, 1)}, ValueError, "groups.count must divide the 8 experts"),
         ("route", {"groups": Groups(8, 4)}, ValueError, "groups.best is 2, but a group has only 1"),
         ("route", {"groups": Groups(4, 1), "top_k": 3}, ValueError, "raise groups.keep"),
+        ("route", {"logits": torch.ones(1, 1).expand(1, 2**31)}, ValueError, "number of experts must be"),
         ("align", {"block_size": 0}, ValueError, "block_size must be at least 1"),
         ("align", {"block_size": 2**30}, ValueError, "block_size gives .* padded routes"),
         ("align", {"num_experts": 0}, ValueError, "num_experts must be at least 1"),

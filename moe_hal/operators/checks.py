@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moe_hal.backend.selection import Device, backend_for
 from moe_hal.reference.formulas import sum_dtype
+from moe_hal.torch_ops.library import autocasting
 
 INT32_MAX = 2**31 - 1
 
@@ -78,6 +79,14 @@ def check_floats(name: str, tensor: Tensor, legend: str, sizes: Sizes, beside: T
     check_tensor(name, tensor, legend, sizes, beside)
     if tensor.dtype not in _FLOAT_DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, but is {tensor.dtype}; cast it with .to()")
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """Casts as autocast does for `linear`. Torch's rule for custom ops would round routing weights and scales too."""
+    device_type = tensor.device.type
+    if autocasting(device_type) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device_type))
+    return tensor
 
 
 def as_wide_floats(name: str, tensor: Tensor, legend: str, sizes: Sizes, beside: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from moe_hal.operators import checks
 from moe_hal.options import Activation, as_activation
 from moe_hal.torch_ops.experts import apply_experts
 from moe_hal.torch_ops.gemm import multiply
-from moe_hal.torch_ops.library import autocasting
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.operand import Weight, shape_of
 
@@ -34,7 +33,7 @@ def grouped_gemm(
     """
     checks.check_floats("rows", rows, "[N, in]", (None, None))
     checks.check_fits_int32("rows", rows.shape[0], "rows")
-    rows = _autocast(rows)
+    rows = checks.autocast(rows)
     operand = _as_operand("weight", weight, "[E, out, in]", (None, None, rows.shape[1]), rows)
     offsets = checks.as_indices("offsets", offsets, "[E]", shape_of(operand)[:1], rows)
     bias = _as_bias("bias", bias, "[E, out]", operand, rows)
@@ -71,7 +70,7 @@ def fused_experts(
         expert_map: Global id to local id, or -1 for elsewhere. `ids` are then global, and the weights local.
     """
     checks.check_floats("x", x, "[T, H]", (None, None))
-    x = _autocast(x)
+    x = checks.autocast(x)
     tokens, hidden = x.shape
     activation = as_activation(activation)
     down = _as_operand("w2", w2, "[E, H, I]", (None, hidden, None), x)
@@ -91,14 +90,6 @@ def fused_experts(
     return apply_experts(x, experts, weights, ids, expert_map, training, checks.device_name(device))
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    """Casts as autocast does for `linear`. Torch's rule for custom ops would round routing weights and scales too."""
-    device_type = tensor.device.type
-    if autocasting(device_type) and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
-
-
 def _as_operand(name: str, weight: Tensor | QuantizedWeight, legend: str, sizes: checks.Sizes, x: Tensor) -> Weight:
     if isinstance(weight, QuantizedWeight):
         operand = weight.operand()
@@ -111,7 +102,7 @@ def _as_operand(name: str, weight: Tensor | QuantizedWeight, legend: str, sizes:
     if isinstance(weight, Tensor) and weight.element_size() == 1:
         raise TypeError(f"{name} is {weight.dtype}; give codes their scales in an Fp8Weight, Int4Weight or Mxfp4Weight")
     checks.check_floats(name, weight, legend, sizes, x)
-    weight = _autocast(weight)
+    weight = checks.autocast(weight)
     if weight.dtype != x.dtype:
         raise TypeError(f"{name} is {weight.dtype}, but the input is {x.dtype}; cast one to the other, or use autocast")
     return Weight("dense", weight)

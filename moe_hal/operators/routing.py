@@ -76,6 +76,7 @@ def check_routing(num_experts: int, top_k: int, score: str, groups: Groups | Non
     top_k = checks.check_count("top_k", top_k)
     if top_k > num_experts:
         raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts; lower it")
+    checks.check_count("the number of experts", num_experts)
     check_score(score)
     if groups is not None:
         _check_groups(num_experts, top_k, groups)

@@ -17,7 +17,6 @@ from moe_hal.operators import checks
 from moe_hal.parallel.collectives import Ranks, all_to_all, apply
 from moe_hal.torch_ops.counting import count_routes
 from moe_hal.torch_ops.layout import combine, gather_rows, sort_routes
-from moe_hal.torch_ops.library import autocasting
 
 
 class Traffic(NamedTuple):
@@ -64,8 +63,7 @@ def dispatch_and_combine(
     checks.check_floats("x", x, "[T, H]", (None, None))
     ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x)
     weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x)
-    if autocasting(x.device.type) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(x.device.type))  # Before it travels.
+    x = checks.autocast(x)  # Before it travels.
     top_k = ids.shape[1]
     counts = count_routes(ids // experts_per_rank, ranks.size)
     sent, received, routes = _measure_traffic(counts, _signature(x, weights), ranks) if fixed is None else fixed
