@@ -47,6 +47,17 @@ def test_every_tile_height_gives_the_same_bits(dtype):
             assert torch.equal(found, expected[:count])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("columns", "depth", "gap"), [(32, 8200, 0), (48, 131, 0), (64, 160, 3), (2150, 32, 0)])
+def test_streaming_long_odd_gapped_and_wide_weights(dtype, columns, depth, gap):
+    rows, weight = torch.randn(14, depth, dtype=dtype), torch.randn(1, columns, depth + gap, dtype=dtype)[..., :depth]
+    expected = moe_hal.grouped_gemm(rows, weight, torch.tensor([14]), out_dtype=torch.float32)
+    torch.testing.assert_close(expected, (rows.double() @ weight[0].double().T).float(), atol=1e-3, rtol=0)
+    for count in range(1, 14):
+        found = moe_hal.grouped_gemm(rows[:count], weight, torch.tensor([count]), out_dtype=torch.float32)
+        assert torch.equal(found, expected[:count])
+
+
 def test_flushing_subnormals_reaches_every_thread():
     rows, weight = torch.full((512, 64), 1e-30), torch.full((1, 512, 64), 1e-12)
     torch.set_num_threads(2)

@@ -148,6 +148,16 @@ def test_every_fp8_code(subject: Subject, dtype: torch.dtype) -> None:
     assert_equal(alone[0], values)
 
 
+@pytest.mark.parametrize("nan", [0x7F, 0xFF], ids=["positive", "negative"])
+def test_a_lone_fp8_nan_spoils_only_its_row(subject: Subject, nan: int) -> None:
+    """Rows 0, 3, 6 and so on hold one each, at every depth in turn. The other codes are 1.0."""
+    codes, depths = torch.full((1, 192, 64), 0x38, dtype=torch.uint8), torch.arange(64)
+    codes[0, 3 * depths, depths] = nan
+    weight = Fp8Weight(codes.view(torch.float8_e4m3fn), torch.ones(1))
+    result = subject.run(grouped_gemm, rows=torch.ones(1, 64), weight=weight, offsets=ints([1]))
+    assert_equal(result, [[torch.nan, 64, 64] * 64])
+
+
 @pytest.mark.parametrize("zeros", [False, True], ids=["symmetric", "zero_points"])
 def test_every_int4_code(subject: Subject, zeros: bool, dtype: torch.dtype) -> None:
     packed, nibbles = every_byte()

@@ -34,6 +34,11 @@ struct Bf16 : Decoder<2> {
 
 struct Fp16 : Decoder<2> {
   template <int kStep>
+  MOE_INLINE static Words as_fp16(Words shorts) {
+    return shorts;
+  }
+
+  template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats) {
     return Words(widen_fp16<kStep>(group_shorts(raw)));
   }
@@ -42,13 +47,27 @@ struct Fp16 : Decoder<2> {
 // With a zero put atop its exponent, an e4m3 code is the fp16 for 1/256 of its value, subnormals included.
 struct Fp8 : Decoder<4, 256> {
   template <int kStep>
-  MOE_INLINE static Words step(Words raw, Floats) {
-    const Words grouped = group_shorts(raw);
-    const Words bits = Words(Shorts(kStep % 2 ? grouped & 0xFF00FF00 : Words(Shorts(grouped) << 8)) >> 1);
+  MOE_INLINE static Words as_fp16(Words shorts) {
+    const Words bits = Words(Shorts(kStep ? shorts & 0xFF00FF00 : Words(Shorts(shorts) << 8)) >> 1);
     // Bit 14 now repeats the sign. Adding 1 to the code flips it only for NaN, so the xor leaves it set only then.
-    return Words(widen_fp16<kStep / 2>(bits ^ ((bits + 0x00800080) & 0x40004000)));
+    return bits ^ ((bits + 0x00800080) & 0x40004000);
+  }
+
+  template <int kStep>
+  MOE_INLINE static Words step(Words raw, Floats) {
+    return Words(widen_fp16<kStep / 2>(as_fp16<kStep % 2>(group_shorts(raw))));
   }
 };
+
+#ifdef MOE_FEEDS_FP16
+// The same fp16, in fewer instructions, for codes that are not NaN.
+struct FiniteFp8 {
+  template <int kStep>
+  MOE_INLINE static Words as_fp16(Words shorts) {
+    return dot_bytes(Words{} + (0x00800080u << 8 * kStep), shorts) & 0xBFFFBFFF;
+  }
+};
+#endif
 
 // table[index % kSize] in each lane.
 template <int kSize>
@@ -69,7 +88,30 @@ MOE_INLINE Floats nibble_minus(Words raw, float offset) {
   return Floats(under_ones & (kExponent | 0xF << kShift)) - ((1 << (23 - kShift)) + offset);
 }
 
-struct Int4 : Decoder<8> {
+// The top byte of the fp16 for a value that needs no more: 0, or at least 1/2 with at most three significant bits.
+constexpr uint8_t fp16_top_byte(float value) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+  return (bits >> 24 & 0x80) | (value == 0 ? 0 : (bits >> 21 & 0x3FF) - ((127 - 15) << 2));
+}
+
+// A format with 16 values, `Values::kValues`.
+template <class Values>
+struct NibbleDecoder : Decoder<8> {
+#ifdef MOE_FEEDS_FP16
+  template <int kStep>
+  MOE_INLINE static Words as_fp16(Words shorts) {
+    static constexpr auto kTable = [] {
+      std::array<uint8_t, kVectorBytes> table{};
+      for (int i = 0; i < kVectorBytes; i++) table[i] = fp16_top_byte(Values::kValues[i % 16]);
+      return table;
+    }();
+    const Words tops = permute_bytes(load<Words>(&kTable), (kStep % 2 ? shorts >> 4 : shorts) & 0x0F0F0F0F);
+    return kStep / 2 ? tops & 0xFF00FF00 : Words(Shorts(tops) << 8);
+  }
+#endif
+};
+
+struct Int4 : NibbleDecoder<Int4> {
   static constexpr float kValues[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
 
   template <int kStep>
@@ -78,7 +120,7 @@ struct Int4 : Decoder<8> {
   }
 };
 
-struct Int4WithZeros : Decoder<8> {
+struct Int4WithZeros : NibbleDecoder<Int4> {
   static constexpr bool kHasZeros = true;
   static constexpr float kValues[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
@@ -88,7 +130,7 @@ struct Int4WithZeros : Decoder<8> {
   }
 };
 
-struct Mxfp4 : Decoder<8> {
+struct Mxfp4 : NibbleDecoder<Mxfp4> {
   static constexpr float kValues[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0.0, -.5, -1, -1.5, -2, -3, -4, -6};
 
   template <int kStep>
@@ -153,6 +195,18 @@ struct InPairs<Fp8> : Decoder<2> {
 
 template <class Math, class Single>
 using DecoderFor = std::conditional_t<Math::kValues == 2, InPairs<Single>, Single>;
+
+// Calls body(decoder) with the decoder for dense weights, which have the type of the input rows.
+template <class Math, class Body>
+MOE_INLINE void with_dense_decoder(DType dtype, Body body) {
+  if (dtype == Math::kDType) return body(Plain{});
+  if constexpr (Math::kValues == 1) {
+    if (dtype == DType::kFloat16) return body(Fp16{});
+#ifndef MOE_HAS_BF16_PAIRS
+    body(Bf16{});
+#endif
+  }
+}
 
 // Calls body(decoder) with the decoder that gives fp32 operands for a quantised format.
 template <class Body>

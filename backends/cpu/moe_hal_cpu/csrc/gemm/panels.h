@@ -68,6 +68,13 @@ MOE_INLINE void write_words(Line from, int64_t count, uint32_t* words) {
     for (; (count - index) * kBytes >= kVectorBytes; index += kVectorBytes / kBytes) {
       store(to + index * kBytes, load<Words>(from.data + index * kBytes));
     }
+  } else if (from.stride == 1) {
+    with_float_dtype(from.dtype, [&](auto dtype) __attribute__((always_inline)) {
+      for (; index + kLanes <= count; index += kLanes) {
+        Line::write_vector(Math::kDType, to + index * kBytes,
+                           Line::read_vector(dtype, from.data + index * bytes_of(dtype)));
+      }
+    });
   }
   for (; index < count; index += kLanes) {
     Line::write_vector(Math::kDType, to + index * kBytes, from.read(index, lanes_for(count - index)));

@@ -23,7 +23,8 @@ void queue_slab(const Strip& strip, int64_t first, Prefetcher& ahead) {
   const Matrix& matrix = strip.matrix;
   if (!matrix.data.has_contiguous_rows()) return;
   const Range depth{first, std::min(first + slab_depth<Math>(matrix), matrix.depth())};
-  const Range rows = matrix.sums_down_columns ? depth : strip.columns;
+  const Range tile{strip.columns.begin, std::min(strip.columns.begin + kTileColumns, strip.columns.end)};
+  const Range rows = matrix.sums_down_columns ? depth : tile;
   const Range columns = matrix.sums_down_columns ? strip.columns : depth;
   for (const Grid* grid : {&matrix.scale, &matrix.zeros}) {
     if (!grid->data || matrix.block_rows != 1 || !grid->has_contiguous_rows()) continue;
@@ -34,7 +35,27 @@ void queue_slab(const Strip& strip, int64_t first, Prefetcher& ahead) {
             rows.size(), matrix.data.row_stride);
 }
 
-// One call of Product::multiply.
+// Whether the weights can be read as raw words along their rows, with scales that apply to whole chains of steps.
+template <class Math>
+bool reads_words(const Matrix& matrix) {
+  constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
+  if (matrix.sums_down_columns || !matrix.data.has_contiguous_rows()) return false;
+  const int64_t group = matrix.block_columns;
+  if (!matrix.quantized() || group >= matrix.columns) return true;
+  return group % kBlockDepth == 0 || (group % (kChunkSteps * Math::kValues) == 0 && kBlockDepth % group == 0);
+}
+
+using Streamer = void (*)(Workspace&, int rows, const Strip&, const Strip* next, Sums);
+
+// Null if panels serve better.
+template <class Math>
+Streamer streamer_for(const Matrix& matrix, int rows, int64_t columns) {
+  if (!reads_words<Math>(matrix)) return nullptr;
+  if (suits_stream_codes(matrix, rows, columns)) return stream_codes<Math>;
+  return suits_stream_dense(matrix, rows, columns) ? stream_dense<Math> : nullptr;
+}
+
+// One call of Product::multiply that goes through panels.
 template <class Math>
 class Multiplication {
  public:
@@ -43,17 +64,11 @@ class Multiplication {
 
   void run() {
     std::fill_n(space_.groups.scales, kTileVectors, splat(1));
-    if (matrix_.sums_down_columns || !matrix_.data.has_contiguous_rows() || !groups_fit_blocks()) return run_gathered();
+    if (!reads_words<Math>(matrix_)) return run_gathered();
     if (matrix_.quantized()) {
       return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
     }
-    if (matrix_.data.dtype == Math::kDType) return run_dense<Plain>();
-    if constexpr (Math::kValues == 1) {
-      if (matrix_.data.dtype == DType::kFloat16) return run_dense<Fp16>();
-#ifndef MOE_HAS_BF16_PAIRS
-      run_dense<Bf16>();
-#endif
-    }
+    with_dense_decoder<Math>(matrix_.data.dtype, [&](auto codes) { run_dense(codes); });
   }
 
  private:
@@ -65,18 +80,8 @@ class Multiplication {
   // Prefetches hold up the loads that fill a panel. With many rows, multiplying alone leaves them enough time.
   Prefetcher& while_packing() { return rows_ < kManyRows ? ahead_ : idle_; }
 
-  // Whether scales can be applied to whole chains of steps.
-  bool groups_fit_blocks() const {
-    const int64_t group = matrix_.block_columns;
-    if (!matrix_.quantized() || group >= matrix_.columns) return true;
-    return group % kBlockDepth == 0 || (group % kChunkDepth == 0 && kBlockDepth % group == 0);
-  }
-
   template <class Single>
   void run_quantized(Single) {
-    if (rows_ <= kMostCodeRows && can_stream(strip_, kCodeStreams)) {
-      return stream_codes<Math>(space_, rows_, strip_, next_, sums_);
-    }
     using Codes = DecoderFor<Math, Single>;
     const int64_t ticks = transposing_ticks(4 * kBlockSteps / Codes::kSteps) + kBlockChunks;
     for_blocks<kBlockDepth>(ticks, [&](Range tile, Range depth, Block block) {
@@ -89,21 +94,12 @@ class Multiplication {
 
   // With no scales to wait for, a panel is decoded on its way in.
   template <class Codes>
-  void run_dense() {
-    const bool whole = can_stream(strip_, kDenseStreams) && matrix_.data.row_stride % kVectorBytes == 0;
-    if (whole && rows_ <= kMostDenseRows) return run_streamed<Codes>();
+  void run_dense(Codes) {
     for_blocks<kDenseDepth>(transposing_ticks(4 * kBlockSteps / Codes::kSteps),
                             [&](Range tile, Range depth, Block block) {
                               transpose<Codes, Plain>(tile, depth, space_.panel);
                               multiply_block<Math>(block, rows_, ahead_);
                             });
-  }
-
-  template <class Codes>
-  void run_streamed() {
-    for_streams<kDenseStreams>(strip_, next_, space_.staged(0, rows_), sums_, [&](const Streams& streams, auto&&...) {
-      stream_rows<Math, Codes, kMostDenseRows>(streams, rows_);
-    });
   }
 
   // Fills a panel with whole chunks. One of the two decoders is Plain: `Now` decodes on the way in, `Later` in use.
@@ -213,6 +209,11 @@ int64_t Product::workspace_size(DType dtype, int64_t rows, int64_t depth) {
   return sizeof(Workspace) / kVectorBytes + rows * padded_steps(dtype, depth) / kLanes + kBlockSteps;
 }
 
+bool Product::prefers_wide_strips(const Matrix& matrix, int rows) const {
+  return matrix.sums_down_columns ||
+         with_math(dtype_, [&](auto math) { return streamer_for<decltype(math)>(matrix, rows, kTileColumns); });
+}
+
 void Product::stage_row(int row, Line values, Line upcoming) {
   with_math(dtype_, [&](auto math) {
     constexpr int64_t kBlockDepth = kBlockSteps * math.kValues;
@@ -238,7 +239,12 @@ void Product::stage_columns(const Strip& strip) {
 
 void Product::multiply(const Strip& strip, const Strip* next, Sums sums) const {
   with_math(dtype_, [&](auto math) {
-    Multiplication<decltype(math)>(workspace_at(workspace_), rows_, strip, next, sums).run();
+    using Math = decltype(math);
+    Workspace& space = workspace_at(workspace_);
+    if (const Streamer stream = streamer_for<Math>(strip.matrix, rows_, strip.columns.size())) {
+      return stream(space, rows_, strip, next, sums);
+    }
+    Multiplication<Math>(space, rows_, strip, next, sums).run();
   });
 }
 

@@ -26,6 +26,9 @@ class Product {
 
   Product(DType dtype, Words* workspace) : dtype_(dtype), workspace_(workspace) {}
 
+  // Panels that sum along rows take one tile at a time. Other ways need a wide strip to have long runs of memory.
+  bool prefers_wide_strips(const Matrix& matrix, int rows) const;
+
   // Starts a new set of input rows. Then call `stage_rows` or `stage_columns`.
   void reset(int64_t rows, int64_t depth) { rows_ = static_cast<int>(rows), depth_ = depth; }
   // line_of(row) is each input row.

@@ -67,9 +67,7 @@ class Workspaces {
         products(scratch, threads, Product::workspace_size(dtype, rows, depth)),
         sums(scratch, threads, 2 * std::min(rows * kWidestStrip, kMostSums) + rows * kLanes) {}
 
-  // Summing along rows, a tile is already one run of memory. Summing down columns, only a wide strip has long runs.
-  static int64_t strip_width(const Matrix& matrix, int64_t rows) {
-    if (!matrix.sums_down_columns) return kTileColumns;
+  static int64_t widest_strip(int64_t rows) {
     return std::min(kMostSums / rows / kTileColumns * kTileColumns, kWidestStrip);
   }
 
@@ -90,9 +88,13 @@ class Worker {
 
   void add(const Piece& piece, Range columns) {
     const Matrix matrix = problem_.matrix(piece);
-    const int64_t width = Workspaces::strip_width(matrix, piece.rows);
-    for (int64_t column = columns.begin; column < columns.end; column += width) {
-      const Task task{piece, {matrix, {column, std::min(column + width, columns.end)}}};
+    const int64_t widest =
+        product_.prefers_wide_strips(matrix, piece.rows) ? Workspaces::widest_strip(piece.rows) : kTileColumns;
+    for (int64_t column = columns.begin, width; column < columns.end; column += width) {
+      // A ragged last tile is a strip of its own, so that the others can be streamed.
+      const int64_t left = columns.end - column;
+      width = left < kTileColumns ? left : std::min(left / kTileColumns * kTileColumns, widest);
+      const Task task{piece, {matrix, {column, column + width}}};
       if (waiting_) run(*waiting_, &task.strip);
       waiting_ = task;
     }

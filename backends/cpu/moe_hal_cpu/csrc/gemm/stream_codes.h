@@ -1,19 +1,37 @@
-// Streaming quantised weights, which are decoded in registers.
+// Streaming quantised weights for a few input rows, where a panel would not repay its cost.
 //
-// So few columns give too few chains of steps to hide a multiplication's latency. Instead, neighbouring chains along
-// the depth run side by side, as a *span*, and their sums are then scaled and added in order.
+// Only a few neighbouring weight rows, the *streams*, are open at a time, while the rows after them are prefetched in
+// address order. So few columns give too few chains of steps to hide a multiplication's latency. Instead, neighbouring
+// chains along the depth run side by side, as a *span*, and their sums are then scaled and added in order. The chains
+// are those of gemm/tile.h, so the bits are the same.
 #pragma once
 
+#include "gemm/feeds.h"
 #include "gemm/product.h"
 #include "gemm/workspace.h"
 
 namespace moe::cpu {
 
-constexpr int kCodeStreams = 16;
-// More rows repay decoding into a panel.
-constexpr int kMostCodeRows = kRegisters / 4;
+// The rows whose sums fit the registers, and the most that do not repay decoding into a panel.
+#ifdef MOE_FEEDS_FP16
+constexpr int kPassRows = kTileRows, kMostCodeRows = 2 * kPassRows;
+#else
+constexpr int kPassRows = kRegisters / 4, kMostCodeRows = kPassRows;
+#endif
 
-// Like Product::multiply, for a strip that can be streamed and whose groups fit the blocks.
+// Whether this is the quickest way for a matrix whose groups fit the blocks.
+inline bool suits_stream_codes(const Matrix& matrix, int rows, int64_t columns) {
+  bool suits = matrix.quantized();
+#ifdef MOE_FEEDS_FP16
+  // 16-bit floats are codes too. This reads memory less well than gemm/stream_dense.h, but multiplies better.
+  suits |=
+      matrix.data.dtype == DType::kFloat16 || (matrix.data.dtype == DType::kBfloat16 && rows > 2 && rows <= kPassRows);
+#endif
+  const bool gapless = matrix.data.row_stride == matrix.bytes_for(matrix.columns);
+  return suits && gapless && rows <= kMostCodeRows && columns % kCodeStreams == 0;
+}
+
+// Like Product::multiply.
 template <class Math>
 void stream_codes(Workspace& space, int rows, const Strip& strip, const Strip* next, Sums sums);
 

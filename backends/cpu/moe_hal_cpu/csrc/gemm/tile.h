@@ -93,10 +93,17 @@ MOE_INLINE void multiply_rows(const Block& block, int first_row, int count, Pref
   }
 }
 
+// The height of the next tile. The last two share their rows, since a low tile has too few sums to hide latency.
+constexpr int next_tile_rows(int left) {
+  if (left <= kTileRows || left > kTileRows + 3) return left < kTileRows ? left : kTileRows;
+  return left == kTileRows + 2 ? kTileRows - 2 : kTileRows - 1;
+}
+
 // How often multiplying `rows` rows ticks the prefetcher for each chunk.
 constexpr int64_t ticks_per_chunk(int rows) {
-  const int rest = rows % kTileRows;
-  return rows / kTileRows * (kTileVectors / vectors_for(kTileRows)) + (rest ? kTileVectors / vectors_for(rest) : 0);
+  int64_t ticks = 0;
+  for (; rows > 0; rows -= next_tile_rows(rows)) ticks += kTileVectors / vectors_for(next_tile_rows(rows));
+  return ticks;
 }
 
 // Decodes a block's raw words into a panel with an operand for each step.
@@ -124,7 +131,10 @@ void decode_panel(const Block& block, const Words* raw, Words* decoded, Prefetch
 // Multiplies `rows` rows by a decoded panel.
 template <class Math>
 void multiply_block(const Block& block, int rows, Prefetcher& ahead) {
-  for (int row = 0; row < rows; row += kTileRows) multiply_rows<Math, kTileRows>(block, row, rows - row, ahead);
+  for (int row = 0, count; row < rows; row += count) {
+    count = next_tile_rows(rows - row);
+    multiply_rows<Math, kTileRows>(block, row, count, ahead);
+  }
 }
 
 }  // namespace moe::cpu

@@ -6,7 +6,7 @@
 // rows, the tile's height or the thread, which is what makes a token's bits the same in any batch.
 //
 // Weights are read where they lie. For many rows, a block of them is transposed as raw words, and decoded once into a
-// *panel* in the L1 cache. A few rows need no panel (gemm/streams.h).
+// *panel* in the L1 cache. A few rows need no panel (gemm/stream_*.h).
 #pragma once
 
 #include "simd/line.h"

@@ -18,4 +18,9 @@ struct Workspace {
   }
 };
 
+// Where the first of `rows` staged rows has this step.
+constexpr uint64_t staged_offset(uint64_t step, int rows) {
+  return step / kBlockSteps * rows * kBlockSteps + step % kBlockSteps;
+}
+
 }  // namespace moe::cpu

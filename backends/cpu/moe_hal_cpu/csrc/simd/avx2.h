@@ -36,6 +36,17 @@ MOE_INLINE Floats widen_fp16(Words halves) {
 MOE_INLINE Floats load_fp16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
+// Transposes the square of words in each half of four rows, and calls body(first + word, vector).
+template <class Body>
+MOE_INLINE void for_word_squares(const __m256i (&rows)[4], int first, Body body) {
+  const __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
+  const __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
+  body(first + 0, Words(_mm256_unpacklo_epi64(a, b)));
+  body(first + 1, Words(_mm256_unpackhi_epi64(a, b)));
+  body(first + 2, Words(_mm256_unpacklo_epi64(c, d)));
+  body(first + 3, Words(_mm256_unpackhi_epi64(c, d)));
+}
+
 template <class Body>
 MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
   MOE_UNROLL
@@ -47,13 +58,40 @@ MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
       const char* low = from + row * stride + 16 * half;
       rows[row] = _mm256_set_m128i(load<__m128i>(low + 4 * stride), load<__m128i>(low));
     }
-    const __m256i a = _mm256_unpacklo_epi32(rows[0], rows[1]), b = _mm256_unpacklo_epi32(rows[2], rows[3]);
-    const __m256i c = _mm256_unpackhi_epi32(rows[0], rows[1]), d = _mm256_unpackhi_epi32(rows[2], rows[3]);
-    body(4 * half + 0, Words(_mm256_unpacklo_epi64(a, b)));
-    body(4 * half + 1, Words(_mm256_unpackhi_epi64(a, b)));
-    body(4 * half + 2, Words(_mm256_unpacklo_epi64(c, d)));
-    body(4 * half + 3, Words(_mm256_unpackhi_epi64(c, d)));
+    for_word_squares(rows, 4 * half, body);
   }
+}
+
+// With eight lanes and no wide lookup, decoding to fp16 and widening from memory beats decoding to fp32.
+#define MOE_FEEDS_FP16
+
+// table[index] in each byte, for a table of 16 bytes that is listed twice.
+MOE_INLINE Words permute_bytes(Words table, Words index) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
+
+// In each 16 bits, the sum of two products of an unsigned byte and a signed one.
+MOE_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes) {
+  return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
+}
+MOE_INLINE Words max_bytes(Words a, Words b) { return Words(_mm256_max_epu8(__m256i(a), __m256i(b))); }
+MOE_INLINE bool has_full_byte(Words bytes) {
+  return _mm256_movemask_epi8(_mm256_cmpeq_epi8(__m256i(bytes), _mm256_set1_epi8(-1)));
+}
+
+// Transposes eight rows as two squares of 16-bit values, one in each half of the vectors.
+template <class Body>
+MOE_INLINE void for_transposed_shorts(const char* from, int64_t stride, Body body) {
+  const auto row = [&](int index) { return __m256i(opaque(load<Words>(from + index * stride))); };
+  __m256i pairs[2][4];
+  MOE_UNROLL
+  for (int pair = 0; pair < 4; pair++) {
+    const __m256i even = row(2 * pair), odd = row(2 * pair + 1);
+    pairs[0][pair] = _mm256_unpacklo_epi16(even, odd);
+    pairs[1][pair] = _mm256_unpackhi_epi16(even, odd);
+  }
+  for_word_squares(pairs[0], 0, body);
+  for_word_squares(pairs[1], 4, body);
 }
 
 }  // namespace moe::cpu
