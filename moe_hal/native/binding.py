@@ -7,7 +7,7 @@ times quicker than filling ctypes structures, which shows when a layer decodes o
 import ctypes
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -18,7 +18,7 @@ from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS, ExpertWeights
 from moe_hal.options import ACTIVATIONS, SCORES, Activation
 from moe_hal.weights.operand import FORMATS, Weight
 
-Fields = tuple[int, ...]
+Fields = Sequence[int]
 
 # The codes of `DType` and `Status` in abi.h.
 DTYPE_CODES = {
@@ -151,21 +151,19 @@ def _explain(check: Callable[..., object], *arguments: object) -> NoReturn:
     raise ValueError("an index was out of range while the kernel ran; is another thread changing its inputs?")
 
 
-def _tensors(*tensors: Tensor | None) -> Fields:
-    fields: Fields = ()
+def _tensors(*tensors: Tensor | None) -> list[int]:
+    fields: list[int] = []
     for tensor in tensors:
         if tensor is None:
             fields += _NO_TENSOR
         else:
-            missing = _MISSING_AXES[tensor.ndim]
-            fields += (
-                tensor.data_ptr(),
-                DTYPE_CODES[tensor.dtype],
-                *tensor.shape,
-                *missing,
-                *tensor.stride(),
-                *missing,
-            )
+            shape = tensor.shape
+            missing = _MISSING_AXES[len(shape)]
+            fields += tensor.data_ptr(), DTYPE_CODES[tensor.dtype]
+            fields += shape
+            fields += missing
+            fields += tensor.stride()
+            fields += missing
     return fields
 
 

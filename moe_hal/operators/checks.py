@@ -67,8 +67,8 @@ def check_tensor(name: str, tensor: Tensor, legend: str, sizes: Sizes, beside: T
 
 def check_shape(name: str, shape: tuple[int, ...], legend: str, sizes: Sizes) -> None:
     matches = len(shape) == len(sizes)
-    for found, size in zip(shape, sizes, strict=False):
-        matches = matches and (size is None or found == size)
+    for axis, size in enumerate(sizes):
+        matches = matches and (size is None or shape[axis] == size)
     if not matches:
         wanted = ", ".join("any" if size is None else str(size) for size in sizes)
         known = f", here [{wanted}]" if any(size is not None for size in sizes) else ""

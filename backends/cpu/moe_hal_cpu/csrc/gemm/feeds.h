@@ -53,7 +53,9 @@ struct Fp16Feed {
   static constexpr bool kDecodes = true, kHasZeros = Codes::kHasZeros, kIsFp8 = std::is_same_v<Codes, Fp8>;
 
   // Up to twelve sums. FP8's chains are long, and four of them would crowd the L1 cache.
-  static constexpr int span_chains(int rows) { return rows > 3 - kHasZeros ? 1 : rows > 1 || Codes::kSteps < 8 ? 2 : 4; }
+  static constexpr int span_chains(int rows) {
+    return rows > 3 - kHasZeros ? 1 : rows > 1 || Codes::kSteps < 8 ? 2 : 4;
+  }
   // Unrolled further, GCC spills sums.
   static constexpr int unrolled_steps(int rows) { return rows > 5 ? 2 : rows > 2 ? 4 : kChunkSteps; }
 
@@ -106,7 +108,8 @@ struct Bf16Feed : WordFeed<Bf16> {
 
 // int4 is so cheap to decode that a lone row does not repay the longer way.
 template <class Codes, int kRows>
-using FeedFor = std::conditional_t<std::is_same_v<Codes, Bf16>, Bf16Feed,
+using FeedFor = std::conditional_t<
+    std::is_same_v<Codes, Bf16>, Bf16Feed,
     std::conditional_t<std::is_base_of_v<NibbleDecoder<Int4>, Codes> && kRows == 1, WordFeed<Codes>, Fp16Feed<Codes>>>;
 #else
 template <class Codes, int kRows>

@@ -111,7 +111,8 @@ Kernel kernel_for(DType dtype, int rows) {
 
 void prefetch_heads(const Strip& strip) {
   for (int stream = 0; stream < kDenseStreams; stream++) {
-    const char* const head = strip.matrix.data.at(strip.columns.begin + strip.columns.size() / kDenseStreams * stream, 0);
+    const char* const head =
+        strip.matrix.data.at(strip.columns.begin + strip.columns.size() / kDenseStreams * stream, 0);
     for (int byte = 0; byte < kLeadBytes; byte += kCacheLine) __builtin_prefetch(head + byte);
   }
 }

@@ -26,17 +26,21 @@ MOE_INLINE Ints keys_of(Floats values) {
   return values == values ? flip_negatives(Ints(values + 0.0f)) : Ints{} + INT32_MAX;
 }
 
+MOE_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
 struct Choice {
   int32_t place, key;
 };
 
 // Finds the highest of `count` keys, the first on a tie, and marks it taken. It reads whole vectors.
 MOE_INLINE Choice take_best(int32_t* keys, int64_t count) {
-  Ints best = Ints{} + kTaken, places = {};
+  Ints best = Ints{} + kTaken, places = {}, numbers = lane_numbers();
   for_vectors(count, [&](int64_t index, int lanes) __attribute__((always_inline)) {
     const Ints found = lane_numbers() < lanes ? load<Ints>(keys + index) : Ints{} + kTaken;
-    places = found > best ? lane_numbers() + static_cast<int32_t>(index) : places;
-    best = found > best ? found : best;
+    // Places only rise, so a mask and a maximum do the work of a slower blend.
+    places = larger(places, (found > best) & numbers);
+    best = larger(best, Ints(opaque(Words(found))));
+    numbers += kLanes;
   });
   const int32_t key = largest(best), place = -largest(best == key ? -places : Ints{} + kTaken);
   // Rewriting the whole vector lets the next search load it without waiting for a narrow store to land.

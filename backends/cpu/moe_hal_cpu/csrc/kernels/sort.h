@@ -46,8 +46,14 @@ struct RouteSort {
   MOE_INLINE void for_routes(Range routes, Body body) const {
     const Tensor own_ids = ids, own_map = expert_map;
     const int64_t limit = experts;
-    for (int64_t route = routes.begin; route < routes.end; route++)
-      body(route, local_expert(own_ids, own_map, limit, route));
+    const auto loop = [&](const Tensor& some_ids, const Tensor& some_map) __attribute__((always_inline)) {
+      for (int64_t route = routes.begin; route < routes.end; route++) {
+        body(route, local_expert(some_ids, some_map, limit, route));
+      }
+    };
+    // The usual case gets a loop with no test of the type or the map.
+    if (own_ids.dtype == DType::kInt32 && !own_map) return loop(own_ids, {});
+    loop(own_ids, own_map);
   }
 };
 
