@@ -6,6 +6,8 @@ namespace moe::cpu {
 namespace {
 
 constexpr int kVectors = kCodeVectors;
+// The usual group of 4-bit codes. For a row or two, finding each such span takes a tenth of the time.
+constexpr int kShortChainSteps = 32;
 
 // The next streams' scales or zero points, of which a share is prefetched with each chain.
 struct GridAhead {
@@ -52,6 +54,7 @@ MOE_INLINE Pacer put_squares(const Batch& batch, uint64_t first, uint64_t end, W
   constexpr int kSquareVectors = Feed::offset(Feed::kSquareSteps) / kVectorBytes;
   const int64_t stride = batch.stride, readable = batch.readable_bytes;
   // Streams may share a cache set, so one vector of them finishes with its lines before the next starts.
+  MOE_UNROLL
   for (int v = 0; v < kVectors; v++) {
     const char* const weights = batch.weights + v * kLanes * stride;
     Words* to = ring + v;
@@ -75,15 +78,23 @@ __attribute__((noinline)) Pacer put_squares_apart(const Batch& batch, uint64_t f
   return put_squares<Feed>(batch, first, end, ring, ahead);
 }
 
-// Where each chain of a span starts, from the span's start.
-template <int kChains>
+// Where each chain of a span starts, from the span's start. Any past the first `count` repeat the first.
+template <class Feed, int kChains>
 struct ChainStarts {
   int64_t staged[kChains], ring[kChains];
+
+  MOE_INLINE ChainStarts(int count, uint64_t chain_steps, int staged_rows) {
+    MOE_UNROLL
+    for (int i = 0; i < kChains; i++) {
+      staged[i] = i < count ? staged_offset(i * chain_steps, staged_rows) : 0;
+      ring[i] = i < count ? Feed::offset(i * chain_steps) : 0;
+    }
+  }
 };
 
 // kSteps steps of each chain in a span.
 template <class Math, class Feed, int kSteps, int kChains, int kRows>
-MOE_INLINE void multiply_steps(const uint32_t* rows, const char* ring, const ChainStarts<kChains>& starts,
+MOE_INLINE void multiply_steps(const uint32_t* rows, const char* ring, const ChainStarts<Feed, kChains>& starts,
                                const Floats* zeros, Floats (&sums)[kChains * kVectors][kRows]) {
   Words words[kChains * kVectors];
   unrolled<kSteps>([&](auto step) __attribute__((always_inline)) {
@@ -106,53 +117,53 @@ MOE_INLINE void multiply_steps(const uint32_t* rows, const char* ring, const Cha
   });
 }
 
-template <class Math, class Feed, int kRows>
-void multiply_batch(const Batch& batch) {
+// With kShort, chains are kShortChainSteps long, so a span's addresses are constants and it lies within one block.
+template <class Math, class Feed, int kRows, bool kShort = false>
+void multiply_batch(const Batch& shared) {
   constexpr int kChains = Feed::span_chains(kRows), kSteps = Feed::unrolled_steps(kRows);
   constexpr int kStepBytes = kCodeStreams * kVectorBytes / Feed::kSquareSteps;
-  const uint64_t chain_steps = batch.chain_chunks * kChunkSteps;
-  // The ring holds one span or one square, whichever is longer. Both are powers of two.
-  const uint64_t ring_mask = std::max<uint64_t>(kChains * chain_steps, Feed::kSquareSteps) - 1;
-  const auto in_ring = [&](uint64_t step) {
-    return reinterpret_cast<char*>(batch.space.panel) + Feed::offset(step & ring_mask);
-  };
-  const auto starts_of = [&](int count) {
-    ChainStarts<kChains> starts{};
-    MOE_UNROLL
-    for (int i = 1; i < kChains; i++) {
-      starts.staged[i] = i < count ? staged_offset(i * chain_steps, batch.staged_rows) : 0;
-      starts.ring[i] = i < count ? Feed::offset(i * chain_steps) : 0;
-    }
-    return starts;
-  };
-  ChainStarts<kChains> starts = starts_of(kChains);
+  // Raw words are put in the ring a turn early, so that their loads overlap the multiplying.
+  constexpr bool kEarly = kShort && !Feed::kDecodes;
+  const Batch batch = shared;  // Stores cannot force a copy to be read again.
   const Range chains = batch.chains;
+  const int staged_rows = kShort ? kRows : batch.staged_rows;
+  const uint64_t chain_steps = kShort ? kShortChainSteps : batch.chain_chunks * kChunkSteps;
+  // The ring is filled by a span or a square at a time, whichever is longer. Both are powers of two.
+  const uint64_t fill_steps = std::max<uint64_t>(kChains * chain_steps, Feed::kSquareSteps);
+  const auto in_ring = [&](uint64_t step) {
+    return reinterpret_cast<char*>(batch.space.panel) + Feed::offset(step & ((1 + kEarly) * fill_steps - 1));
+  };
 
   // Some is fetched while feeding and the rest while multiplying, so that memory is never left idle.
   Pacer ahead{batch.next + chains.begin * chain_steps * kStepBytes};
+  const auto fill = [&](uint64_t step) __attribute__((always_inline)) {
+    const uint64_t end = std::min(step + fill_steps, chains.end * chain_steps);
+    Words* const to = reinterpret_cast<Words*>(in_ring(step));
+    if constexpr (Feed::kDecodes) {
+      ahead = put_squares_apart<Feed>(shared, step, end, to, ahead);
+    } else {
+      ahead = put_squares<Feed>(batch, step, end, to, ahead);
+    }
+  };
+  if (kEarly) fill(chains.begin * chain_steps);
+
   const Sums totals = batch.sums;
   for (int row = 0; !chains.begin && row < kRows; row++) {
     MOE_UNROLL
     for (int v = 0; v < kVectors; v++) store(totals.row(row) + v * kLanes, Floats{});
   }
+  ChainStarts<Feed, kChains> starts(kChains, chain_steps, staged_rows);
   for (int64_t first = chains.begin; first < chains.end; first += kChains) {
-    // A span that passes the last chain repeats its first, and drops those sums.
+    // A span may pass the last chain, and drops those sums. Short chains meet only the block's padding there.
     const int count = static_cast<int>(std::min<int64_t>(kChains, chains.end - first));
-    if (__builtin_expect(count < kChains, 0)) starts = starts_of(count);
-    if (const uint64_t step = first * chain_steps; step % Feed::kSquareSteps == 0) {
-      Words* const to = reinterpret_cast<Words*>(in_ring(step));
-      if constexpr (Feed::kDecodes) {
-        ahead = put_squares_apart<Feed>(batch, step, step + count * chain_steps, to, ahead);
-      } else {
-        ahead = put_squares<Feed>(batch, step, step + count * chain_steps, to, ahead);
-      }
-    }
+    if (!kShort && __builtin_expect(count < kChains, 0)) starts = {count, chain_steps, staged_rows};
+    if (first * chain_steps % Feed::kSquareSteps == 0) fill(first * chain_steps + kEarly * fill_steps);
     MOE_UNROLL
     for (int i = 0; i < kChains; i += 2)
       __builtin_prefetch(batch.scales.first + (first + i) * batch.scales.bytes_per_chain);
     if (Feed::kHasZeros) __builtin_prefetch(batch.zeros.first + first * batch.zeros.bytes_per_chain);
 
-    const uint32_t* const rows = batch.rows + staged_offset(first * chain_steps, batch.staged_rows);
+    const uint32_t* const rows = batch.rows + staged_offset(first * chain_steps, staged_rows);
     const char* const ring = in_ring(first * chain_steps);
     const int64_t group = (first - chains.begin) * kVectors;
     Floats sums[kChains * kVectors][kRows] = {};
@@ -185,21 +196,30 @@ struct Kernels {
 };
 
 template <class Math, class Codes>
-Kernels kernels_of() {
+Kernels kernels_of([[maybe_unused]] int chain_chunks) {
   Kernels kernels{{}, Codes::kUnit};
   unrolled<kPassRows>(
       [&](auto index) { kernels.for_rows[index + 1] = multiply_batch<Math, FeedFor<Codes, index + 1>, index + 1>; });
+#ifdef MOE_FEEDS_FP16
+  if constexpr (Codes::kSteps == 8) {
+    if (chain_chunks * kChunkSteps == kShortChainSteps) {
+      kernels.for_rows[1] = multiply_batch<Math, FeedFor<Codes, 1>, 1, true>;
+      kernels.for_rows[2] = multiply_batch<Math, FeedFor<Codes, 2>, 2, true>;
+    }
+  }
+#endif
   return kernels;
 }
 
 template <class Math>
-Kernels kernels_for(const Matrix& matrix) {
+Kernels kernels_for(const Matrix& matrix, int chain_chunks) {
 #ifdef MOE_FEEDS_FP16
-  if (!matrix.quantized())
-    return matrix.data.dtype == DType::kFloat16 ? kernels_of<Math, Fp16>() : kernels_of<Math, Bf16>();
+  if (matrix.data.dtype == DType::kFloat16) return kernels_of<Math, Fp16>(chain_chunks);
+  if (matrix.data.dtype == DType::kBfloat16) return kernels_of<Math, Bf16>(chain_chunks);
 #endif
-  return with_code_decoder(matrix.format, matrix.zeros.data,
-                           [](auto single) { return kernels_of<Math, DecoderFor<Math, decltype(single)>>(); });
+  return with_code_decoder(matrix.format, matrix.zeros.data, [&](auto single) {
+    return kernels_of<Math, DecoderFor<Math, decltype(single)>>(chain_chunks);
+  });
 }
 
 // Gathers a scale for each chain. A group that is longer than a block has several chains.
@@ -224,7 +244,7 @@ template <class Math>
 void stream_codes(Workspace& space, int rows, const Strip& strip, const Strip* next, Sums sums) {
   constexpr int64_t kChunkDepth = kChunkSteps * Math::kValues;
   const Matrix& matrix = strip.matrix;
-  const Kernels kernels = kernels_for<Math>(matrix);
+  // No second pass has fewer than three rows, so a short kernel always has all the staged rows.
   const int pass_rows = static_cast<int>(ceil_div(rows, ceil_div(rows, kPassRows)));
   // Groups that fit the blocks are powers of two or whole blocks, except one that covers the row.
   const int64_t group = matrix.quantized() ? std::min(matrix.block_columns, matrix.columns) : kDenseSteps;
@@ -232,6 +252,7 @@ void stream_codes(Workspace& space, int rows, const Strip& strip, const Strip* n
   while (chain_chunks < kBlockChunks && chain_chunks * kChunkDepth < group) chain_chunks *= 2;
   const int64_t chain_depth = chain_chunks * kChunkDepth, chains = ceil_div(matrix.columns, chain_depth);
   const int64_t chains_per_group = ceil_div(group, chain_depth);
+  const Kernels kernels = kernels_for<Math>(matrix, chain_chunks);
   // Words past the last chain are never used, so a square may run on into the next row. A short chain needs zeros.
   const bool may_run_on = chains * chain_depth == matrix.columns && matrix.data.row_stride >= kVectorBytes;
 

@@ -137,7 +137,7 @@ void run_down_pass(const Chunk& chunk, Range tokens, const Pieces& pieces, const
   // Every band stages all the hidden rows again, so bands narrow toward the end only where those are few.
   const bool few_rows = tokens.size() * chunk.args.ids.size[1] <= kTileRows * pieces.size();
   Claims claims(ceil_div(tokens.size(), part_size) * bands.tiles, spaces.threads, bands.widest_tiles,
-                few_rows ? 1 : bands.widest_tiles);
+                ceil_div(bands.widest_tiles, few_rows ? 2 : 1));
   on_team(spaces.threads, [&](int member) {
     for (Range claim; claims.next(claim);) {
       for_rows_of_claim(claim, bands.tiles, columns, [&](int64_t part, Range band) {
