@@ -1,5 +1,6 @@
 // A weight format is one decoder. It turns a vector of raw words into the operands of `kSteps` steps, exactly and
 // unscaled: the true code is kUnit times what `step` gives. The GEMM applies scales to a group's sum.
+// `as_fp16` gives the same operands from 16 bits of codes, for gemm/feeds.h.
 #pragma once
 
 #include <array>

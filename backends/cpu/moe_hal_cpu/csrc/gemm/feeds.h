@@ -6,6 +6,7 @@
 //   operand<kStep>(at, word, zero)   kStep steps on from `at`; `word` is the feed's own between calls
 //   span_chains(rows)                how many chains run side by side: 1, 2 or 4, since more run out of pointers
 //   unrolled_steps(rows)             how many steps make a turn of the inner loop
+//   kDecodes                         whether `put` decodes, as well as transposing
 //   kQuartersFetched                 the share of the prefetching that goes with `put`
 #pragma once
 
@@ -52,9 +53,10 @@ struct Fp16Feed {
   static constexpr int kShortSteps = Codes::kSteps / 2, kHalfSteps = kSquareSteps / 2;
   static constexpr bool kDecodes = true, kHasZeros = Codes::kHasZeros, kIsFp8 = std::is_same_v<Codes, Fp8>;
 
-  // Up to twelve sums. FP8's chains are long, and four of them would crowd the L1 cache.
+  // Up to twelve sums, or eight beside zero points. Four of a wider format's long chains would crowd the L1 cache.
   static constexpr int span_chains(int rows) {
-    return rows > 3 - kHasZeros ? 1 : rows > 1 || Codes::kSteps < 8 ? 2 : 4;
+    if (rows == 1 && Codes::kSteps == 8) return 4;
+    return 2 * rows * kCodeVectors <= (kHasZeros ? 8 : 12) ? 2 : 1;
   }
   // Unrolled further, GCC spills sums.
   static constexpr int unrolled_steps(int rows) { return rows > 5 ? 2 : rows > 2 ? 4 : kChunkSteps; }
@@ -101,7 +103,7 @@ struct Bf16Feed : WordFeed<Bf16> {
   template <int kStep>
   MOE_INLINE static Words operand(const char* at, Words&, Floats) {
     if (kStep % 2 == 0) return load<Words>(at + offset(kStep)) << 16;
-    asm("" : "+r"(at));
+    asm("" : "+r"(at));  // Or GCC would keep the word from the step before.
     return opaque(load<Words>(at + offset(kStep)) >> 16) << 16;
   }
 };

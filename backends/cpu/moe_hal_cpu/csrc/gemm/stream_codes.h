@@ -1,9 +1,7 @@
 // Streaming quantised weights for a few input rows, where a panel would not repay its cost.
 //
 // Only a few neighbouring weight rows, the *streams*, are open at a time, while the rows after them are prefetched in
-// address order. So few columns give too few chains of steps to hide a multiplication's latency. Instead, neighbouring
-// chains along the depth run side by side, as a *span*, and their sums are then scaled and added in order. The chains
-// are those of gemm/tile.h, so the bits are the same.
+// address order. They pass through a small ring (gemm/feeds.h) into the sums (gemm/spans.h).
 #pragma once
 
 #include "gemm/feeds.h"
@@ -24,8 +22,8 @@ inline bool suits_stream_codes(const Matrix& matrix, int rows, int64_t columns) 
   bool suits = matrix.quantized();
 #ifdef MOE_FEEDS_FP16
   // 16-bit floats are codes too. This reads memory less well than gemm/stream_dense.h, but multiplies better.
-  suits |=
-      matrix.data.dtype == DType::kFloat16 || (matrix.data.dtype == DType::kBfloat16 && rows > 2 && rows <= kPassRows);
+  const DType dtype = matrix.data.dtype;
+  suits |= dtype == DType::kFloat16 || (dtype == DType::kBfloat16 && rows > 2 && rows <= kPassRows);
 #endif
   const bool gapless = matrix.data.row_stride == matrix.bytes_for(matrix.columns);
   return suits && gapless && rows <= kMostCodeRows && columns % kCodeStreams == 0;
