@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -90,7 +91,8 @@ def test_describing_the_backend_does_not_import_triton():
 
 
 def test_the_offline_install_holds_this_tree_alone_with_its_entry_points(tmp_path):
-    subprocess.run(["make", "gpu-site", f"PYTHON={sys.executable}", f"GPU_SITE={tmp_path}"], cwd=ROOT, check=True)
+    python = shlex.quote(sys.executable)  # PYTHON is a command for the shell, not a path.
+    subprocess.run(["make", "gpu-site", f"PYTHON={python}", f"GPU_SITE={tmp_path}"], cwd=ROOT, check=True)
     (info,) = tmp_path.glob("*.dist-info")
     assert "cuda = moe_hal_cuda" in (info / "entry_points.txt").read_text()
     assert (tmp_path / "moe_hal_cuda/kernels/gemm.py").exists()

@@ -2,6 +2,7 @@
 
 import _ctypes
 import json
+import shlex
 import sys
 from pathlib import Path
 
@@ -15,13 +16,15 @@ from moe_hal.native import Launch
 from moe_hal_metax import card, sources
 
 # Any shared library will do for its output.
-FAKE_COMPILER = f"""#!{sys.executable}
+NOTE_TAKER = f"""
 import json, shutil, sys
-with open(sys.argv[0] + ".log", "a") as log:
-    print(json.dumps(sys.argv[1:]), file=log)
+with open(sys.argv[1] + ".log", "a") as log:
+    print(json.dumps(sys.argv[2:]), file=log)
 if "-o" in sys.argv:
     shutil.copy({getattr(_ctypes, "__file__", torch._C.__file__)!r}, sys.argv[sys.argv.index("-o") + 1])
 """
+# Through the shell, since a shebang cannot name a Python whose path has a space.
+FAKE_COMPILER = f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", NOTE_TAKER])} "$0" "$@"\n'
 SWITCHES = ("MOE_HAL_EMULATE", "MOE_HAL_METAX_ARCH", "MOE_HAL_METAX_ON_NVIDIA")
 
 
