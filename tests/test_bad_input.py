@@ -169,6 +169,30 @@ def test_a_bad_option_is_named(build, message):
         build()
 
 
+def tall(tensor, rows):
+    """A view with that many rows and no memory behind them."""
+    return tensor[:1].expand(rows, -1)
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("operator", "names", "rows", "message"),
+    [
+        ("route", ["logits"], 2**30, "logits gives 2147483648 routes"),
+        ("align", ["ids"], 2**30, "ids gives 2147483648 entries"),
+        ("permute", ["x", "ids"], 2**30, "ids gives 2147483648 entries"),
+        ("grouped_gemm", ["rows"], 2**31 - 1, "rows gives 2147483647 rows"),
+        ("combine", ["rows"], 2**31 - 1, "rows gives 2147483647 rows"),
+        ("combine", ["slots", "weights"], 2**30, "slots gives 2147483648 entries"),
+        ("fused_experts", ["x", "weights", "ids"], 2**30, "ids gives 2147483648 entries"),
+        ("count_tokens", ["ids"], 2**30, "ids gives 2147483648 entries"),
+    ],
+)
+def test_more_routes_than_int32_can_index_are_refused(operator, names, rows, message, device):
+    with pytest.raises(ValueError, match=f"^{message}.*split the batch"):
+        call(operator, device=device, **{name: tall(GOOD[operator][name], rows) for name in names})
+
+
 def test_a_float_type_that_the_backend_does_not_serve():
     with pytest.raises(TypeError, match=r"backend 'cpu' does not serve torch\.float64.*device='reference'"):
         call("route", logits=X.double(), device="cpu")

@@ -104,6 +104,19 @@ def test_a_cache_that_cannot_be_written_is_bypassed(recipe, cache, capsys):
     assert "set MOE_HAL_CACHE" in capsys.readouterr().err
 
 
+def test_a_read_only_cache_serves_what_it_holds(recipe, cache, capsys):
+    """Permissions would not stop root, so this also checks that nothing was written."""
+    library = build(recipe)
+    (library.parent / "lock").unlink()
+    written = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+    for path in (cache, *written):
+        path.chmod(0o555)
+    capsys.readouterr()
+    assert build(recipe) == library
+    assert capsys.readouterr().err == ""
+    assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == written
+
+
 def test_processes_that_build_together_compile_once(recipe, tmp_path):
     log = tmp_path / "log"
     slow = wrapped_compiler(tmp_path, recipe, f"echo compiled >> '{log}'; sleep 1")
