@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from matplotlib.image import imread
 from tiny_models import save_tiny_model
 from typer.testing import CliRunner
 
@@ -239,6 +240,11 @@ def test_the_command_draws_a_chart_and_gives_the_peak(tmp_path):
     result = bench(*TINY, "--tokens", "1,4", "--formats", "int4", "--chart", tmp_path / "chart.svg")
     assert "moe_hal int4" in (tmp_path / "chart.svg").read_text()
     assert "The peak is" in result.stdout
+
+
+def test_a_narrow_chart_keeps_its_whole_title(tmp_path):
+    bench(*TINY, "--tokens", "1", "--skewed", "--backward", "--chart", tmp_path / "chart.png")
+    assert (imread(tmp_path / "chart.png")[:, [0, -1]] == 1).all(), "there is ink at the edge"
 
 
 def test_without_transformers_a_layer_is_timed_alone(monkeypatch):

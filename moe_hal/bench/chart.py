@@ -26,5 +26,5 @@ def draw_chart(results: list[LayerResult], title: str, path: Path) -> None:
         axes.set(title=f"{tokens} token{'s' * (tokens > 1)}", xlim=(0, 1.4 * max(times)), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(left=False)
-    figure.suptitle(f"{title}\nmedian ms for one call; shorter is faster", fontsize=11)
+    figure.suptitle(f"{title}\nmedian ms for one call; shorter is faster", fontsize=11, wrap=True)
     figure.savefig(path, dpi=130)
