@@ -58,6 +58,25 @@ def test_streaming_long_odd_gapped_and_wide_weights(dtype, columns, depth, gap):
         assert torch.equal(found, expected[:count])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("routes", [5, 40, 136])
+def test_a_streamed_weight_gradient_ignores_what_the_scratch_held(dtype, routes):
+    """Transposed rows that all go to one expert are streamed like a weight, with the routes as the depth."""
+
+    def allocate_nans(shape, dtype, device):
+        return torch.full((math.prod(shape) * dtype.itemsize,), 255, dtype=torch.uint8).view(dtype).view(shape)
+
+    def gradient(rows, grad):
+        weight = torch.zeros(1, grad.shape[1], 64, dtype=dtype, requires_grad=True)
+        with allocating_with(allocate_nans):
+            return torch.autograd.grad(moe_hal.grouped_gemm(rows, weight, torch.tensor([routes])), weight, grad)[0]
+
+    rows = torch.randn(64, routes, dtype=dtype).T
+    for columns in range(1, 14):
+        grad = torch.randn(routes, columns, dtype=dtype)
+        assert torch.equal(gradient(rows, grad), gradient(rows.contiguous(), grad))
+
+
 def test_flushing_subnormals_reaches_every_thread():
     rows, weight = torch.full((512, 64), 1e-30), torch.full((1, 512, 64), 1e-12)
     torch.set_num_threads(2)

@@ -198,6 +198,10 @@ void stage_through_panels(Workspace& space, const Strip& strip) {
         }
       }
     }
+    // Panels stop at the last chunk, but streamed codes read on to the end of the chain.
+    for (int row = 0; rows <= kMostCodeRows && row < rows; row++) {
+      std::fill_n(space.staged(first / kBlockDepth, rows) + row * kBlockSteps + steps, kBlockSteps - steps, 0);
+    }
   }
 }
 

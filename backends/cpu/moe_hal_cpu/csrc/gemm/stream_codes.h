@@ -1,4 +1,4 @@
-// Streaming quantised weights for a few input rows, where a panel would not repay its cost.
+// Streaming quantised weights (on AVX2, 16-bit floats too) for a few input rows, which would not repay a panel.
 //
 // Only a few neighbouring weight rows, the *streams*, are open at a time, while the rows after them are prefetched in
 // address order. They pass through a small ring (gemm/feeds.h) into the sums (gemm/spans.h).

@@ -19,7 +19,7 @@ constexpr int kTileRows = 6;
 constexpr int kBlockSteps = 128;
 // A dense panel is written as often as it is read, so it is kept to 16 KiB of the L1 cache: a block, or half of one.
 constexpr int kDenseSteps = kLanes == 16 ? kBlockSteps / 2 : kBlockSteps;
-constexpr int kChunkSteps = 8;  // Unrolled together. Depths are padded with zeros to whole chunks.
+constexpr int kChunkSteps = 8;  // The unit of the inner loops. Depths are padded with zeros to whole chunks.
 constexpr int kBlockChunks = kBlockSteps / kChunkSteps;
 
 // One fp32 value to a word.
