@@ -48,9 +48,12 @@ def test_every_tile_height_gives_the_same_bits(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("columns", "depth", "gap"), [(32, 8200, 0), (48, 131, 0), (64, 160, 3), (2150, 32, 0)])
-def test_streaming_long_odd_gapped_and_wide_weights(dtype, columns, depth, gap):
+@pytest.mark.parametrize(("columns", "depth", "gap"), [(64, 8200, 0), (80, 131, 0), (64, 160, 3), (4200, 32, 0)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_streaming_long_odd_gapped_and_wide_weights(dtype, columns, depth, gap, transposed):
     rows, weight = torch.randn(14, depth, dtype=dtype), torch.randn(1, columns, depth + gap, dtype=dtype)[..., :depth]
+    if transposed:
+        weight = torch.randn(1, depth, columns + gap, dtype=dtype)[..., :columns].mT
     expected = moe_hal.grouped_gemm(rows, weight, torch.tensor([14]), out_dtype=torch.float32)
     torch.testing.assert_close(expected, (rows.double() @ weight[0].double().T).float(), atol=1e-3, rtol=0)
     for count in range(1, 14):

@@ -96,10 +96,10 @@ void gather_along_rows(const Matrix& matrix, Range columns, Range depth, Words* 
 }
 
 // One step's operands, from read(i, v): vector v of the step's i-th row, as fp32.
-template <class Math, bool kExact, class Read>
+template <class Math, bool kExact, int kVectors = kTileVectors, class Read>
 MOE_INLINE void write_step(Words* to, Read read) {
   MOE_UNROLL
-  for (int v = 0; v < kTileVectors; v++) {
+  for (int v = 0; v < kVectors; v++) {
     if constexpr (Math::kValues == 1) {
       to[v] = Words(read(0, v));
     } else if constexpr (kExact) {

@@ -3,6 +3,7 @@
 #include "gemm/panels.h"
 #include "gemm/stream_codes.h"
 #include "gemm/stream_dense.h"
+#include "gemm/stream_down.h"
 #include "gemm/tile.h"
 #include "gemm/workspace.h"
 
@@ -50,6 +51,7 @@ using Streamer = void (*)(Workspace&, int rows, const Strip&, const Strip* next,
 // Null if panels serve better.
 template <class Math>
 Streamer streamer_for(const Matrix& matrix, int rows, int64_t columns) {
+  if (suits_stream_down(matrix, rows, columns)) return stream_down<Math>;
   if (!reads_words<Math>(matrix)) return nullptr;
   if (suits_stream_codes(matrix, rows, columns)) return stream_codes<Math>;
   return suits_stream_dense(matrix, rows, columns) ? stream_dense<Math> : nullptr;

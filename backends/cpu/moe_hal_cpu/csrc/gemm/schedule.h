@@ -77,7 +77,7 @@ class Workspaces {
   const PerThread<float> sums;
 
  private:
-  static constexpr int64_t kWidestStrip = 2048, kMostSums = 192 * 256;
+  static constexpr int64_t kWidestStrip = 4096, kMostSums = 192 * 256;
 };
 
 template <class Problem>
