@@ -41,7 +41,7 @@ class Scratch:
         source = root / "source"
         for name in ("moe_hal", "backends"):
             shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in ("pyproject.toml", "README.md"):
+        for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / name, source)
         self.run("pip", "install", "--no-deps", "--ignore-installed", source)
 
