@@ -1,17 +1,9 @@
 """The examples, run as a user would run them, at a small size."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import matplotlib.image
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def run_example(name, *arguments):
-    return subprocess.run([sys.executable, EXAMPLES / name, *arguments], capture_output=True, text=True, check=False)
+from example_programs import run_example
 
 
 def test_the_language_model_learns_and_balancing_evens_its_load(tmp_path):

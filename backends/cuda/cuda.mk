@@ -29,4 +29,4 @@ gpu-bench:
 	$(GPU_BENCH) --formats fp8,int4,mxfp4 --json "$(OUT)/bench-formats.json"
 
 cuda-variants: setup
-	MOE_HAL_CUDA_ALL_VARIANTS=1 $(BIN)/pytest tests/cuda/test_cuda_compiled.py
+	MOE_HAL_CUDA_ALL_VARIANTS=1 $(BIN)/pytest tests/backends/cuda/test_cuda_compiled.py

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
+from example_programs import EXAMPLES, run_example
 from rank_pools import LOOPBACK, torchrun
-from test_examples import EXAMPLES, run_example
 
 # Gloo's workers run only when the main thread sleeps, as on a busy machine. Its last sleep keeps the GIL.
 LATE_WORKER = """

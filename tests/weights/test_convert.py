@@ -13,7 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from moe_hal import convert, quantize
 
 # Written by fixtures/make_int4_packings.py.
-PACKINGS = load_file(Path(__file__).parent / "fixtures" / "int4_packings.safetensors")
+PACKINGS = load_file(Path(__file__).parents[1] / "fixtures" / "int4_packings.safetensors")
 CONVERTERS = {
     "gptq": convert.from_gptq,
     "awq": convert.from_awq,

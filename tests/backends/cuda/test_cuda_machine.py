@@ -18,7 +18,7 @@ from moe_hal.errors import BackendUnavailableError
 
 triton = pytest.importorskip("triton")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
