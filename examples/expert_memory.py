@@ -21,7 +21,15 @@ PLANS = (parallel.AllToAll(), parallel.AllReduce("experts"), parallel.AllReduce(
 
 def build_and_run(sizes: Layer, mesh: DeviceMesh, plan: parallel.AllToAll | parallel.AllReduce, backend: str) -> None:
     with torch.device("meta"):
-        layer = moe_hal.MoE(sizes.hidden, sizes.width, sizes.experts, sizes.top_k, device=backend, dtype=torch.bfloat16)
+        layer = moe_hal.MoE(
+            sizes.hidden,
+            sizes.width,
+            sizes.experts,
+            sizes.top_k,
+            renormalize=True,
+            device=backend,
+            dtype=torch.bfloat16,
+        )
     parallel.shard_experts(layer, mesh, plan).to_empty(device=mesh.device_type)
     torch.manual_seed(0)
     layer.router.reset_parameters()

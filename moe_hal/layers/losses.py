@@ -49,7 +49,7 @@ def with_losses(
     if token_groups:
         totals = sum_over_ranks(torch.cat((load, torch.stack((tokens, real_sequences)))), token_groups)
         logit_loss = logit_loss * tokens / totals[-2].clamp(min=1)
-        load, tokens, real_sequences = totals[:-2], totals[-2], totals[-1]
+        load, tokens, real_sequences = totals[:-2].clone(), totals[-2], totals[-1]
     batch_loss = aux_loss(probs, load, top_k=top_k, total_tokens=tokens, device=device)
 
     # Lengths differ, so each sequence is reduced to one average token first.

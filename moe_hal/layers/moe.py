@@ -1,12 +1,15 @@
 """The Mixture-of-Experts layer."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.losses import MoEOutput, with_losses
-from moe_hal.layers.router import Router
+from moe_hal.layers.router import Router, router_in
 from moe_hal.operators import checks
 from moe_hal.options import Activation, Groups
 from moe_hal.torch_ops.counting import count_in_backward
@@ -17,7 +20,8 @@ class MoE(nn.Module):
 
     Args:
         activation: An `Activation`, or its kind.
-        score, renormalize, scale, groups: As for `route`. `scale` does not apply to the shared experts.
+        score, renormalize, scale, groups: As for `route`. `scale` does not apply to the shared experts. `renormalize`
+            is true if left out, but must be given with `top_k=1`, where it leaves the router no gradient.
         router_bias: Give the router an fp32 bias that steers its choice.
         bias_update_rate: How far each `rebalance` moves that bias against the load. It implies `router_bias`.
         balanced: For benchmarks only: deal the routes out evenly, whatever the router says.
@@ -29,7 +33,13 @@ class MoE(nn.Module):
 
     Attributes:
         token_groups: The names of the process groups whose ranks divide the batch, once `shard_experts` has said.
+        replay: Gives the ids for an input, in place of the router's choice. `replay_routes` sets it.
+        record: Takes each call's ids, as [..., K]. `record_routes` sets it.
     """
+
+    # Attributes and not hooks, because compiled code notices a changed attribute.
+    replay: Callable[[Tensor], Tensor | None] | None = None
+    record: Callable[[Tensor], None] | None = None
 
     def __init__(
         self,
@@ -40,7 +50,7 @@ class MoE(nn.Module):
         *,
         activation: str | Activation = "silu",
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         scale: float = 1.0,
         groups: Groups | None = None,
         router_bias: bool = False,
@@ -90,7 +100,7 @@ class MoE(nn.Module):
 
         Tokens are counted in training mode, as backward passes through the layer.
         """
-        return self.router.load
+        return router_in(self.router).load
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, ids: Tensor | None = None, return_losses: bool = False
@@ -105,10 +115,15 @@ class MoE(nn.Module):
         if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != self.hidden_size:
             found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"x must be a tensor of shape [..., {self.hidden_size}], but is {found}")
-        tokens = x.reshape(-1, self.hidden_size)
         if ids is not None:
-            checks.check_tensor("ids", ids, "[*x.shape[:-1], K]", (*x.shape[:-1], self.router.top_k), x)
-            ids = ids.reshape(-1, self.router.top_k)
+            checks.check_tensor("ids", ids, "[*x.shape[:-1], K]", (*x.shape[:-1], router_in(self.router).top_k), x)
+        if self.replay is not None and (replayed := self.replay(x)) is not None:
+            if ids is not None:
+                raise ValueError("ids= and replay_routes both set the experts; use only one")
+            ids = replayed
+        if ids is not None:
+            ids = ids.reshape(-1, ids.shape[-1])
+        tokens = x.reshape(-1, self.hidden_size)
         if mask is not None:
             checks.check_tensor("mask", mask, "x.shape[:-1]", x.shape[:-1], x)
             mask = checks.as_mask(mask.reshape(-1), tokens.shape[0], x)
@@ -116,7 +131,9 @@ class MoE(nn.Module):
                 # Attention can leave NaN in padding, and 0 · NaN would reach the router's weight gradient.
                 tokens = torch.where(mask[:, None], tokens, 0)
 
-        logits, (weights, chosen) = self.router(tokens, mask, ids)
+        logits, weights, chosen = self.router(tokens, mask, ids)
+        if self.record is not None:
+            self.record(chosen.view(*x.shape[:-1], chosen.shape[1]))
         if self.training and weights.requires_grad:
             weights = count_in_backward(weights, chosen, self.load)
         y: Tensor = self.experts(tokens, weights, chosen)
@@ -125,5 +142,27 @@ class MoE(nn.Module):
         if self.shared is not None:
             # Expert 0 for every real token, and -1 for padding.
             y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
-        y = y.view(x.shape)
-        return with_losses(y, self.router, logits, chosen, mask, self.token_groups or ()) if return_losses else y
+        y = _reshaped(y, x.shape)
+        if return_losses:
+            return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
+        return y
+
+
+def _reshaped(y: Tensor, shape: torch.Size) -> Tensor:
+    """Neither a copy nor a view. Changing a view in place drops its hooks, and FSDP gathers weights in one of them."""
+    eager_training = y.requires_grad and not torch.compiler.is_compiling()
+    reshape: Callable[..., Tensor] = _Reshape.apply if eager_training else torch.ops.aten._unsafe_view.default
+    return reshape(y, shape)
+
+
+class _Reshape(torch.autograd.Function):
+    """Unlike `_unsafe_view`, it shares the version counter, so selective checkpointing notices a change in place."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, shape: torch.Size) -> Tensor:
+        ctx.shape = y.shape
+        return y.view(shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.reshape(ctx.shape), None

@@ -1,7 +1,7 @@
 """A layer's router."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from moe_hal.backend.selection import Device
 from moe_hal.layers.placement import place
 from moe_hal.operators.checks import check_count
 from moe_hal.operators.experts import grouped_gemm
-from moe_hal.operators.routing import Routing, check_routing, route
+from moe_hal.operators.routing import check_routing, route
 from moe_hal.options import Groups
 from moe_hal.reference.formulas import sum_dtype
 
@@ -21,11 +21,11 @@ class Router(nn.Module):
 
     Attributes:
         weight: [E, H].
-        bias: fp32 [E], or None. It steers the choice only, and stays fp32 when the layer is cast.
-        replay: [T, K] ids to use in place of the router's own choice, or None. `replay_routes` sets it.
     """
 
-    bias: Tensor | None
+    replay = None  # Read only by `static_tokens`. Replayed routes arrive as `ids`.
+    # The bias as last seen in fp32, and a second tensor on its memory, which outlives a cast of the first.
+    _uncast_bias: tuple[Tensor, Tensor] | None = None
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Router(nn.Module):
         top_k: int,
         *,
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         scale: float = 1.0,
         groups: Groups | None = None,
         bias: bool = False,
@@ -46,16 +46,21 @@ class Router(nn.Module):
         super().__init__()
         hidden_size, num_experts = check_count("hidden_size", hidden_size), check_count("num_experts", num_experts)
         top_k = check_routing(num_experts, top_k, score, groups)
+        if renormalize is None and top_k == 1:
+            raise ValueError(
+                "with top_k=1, renormalize must be given: True makes every routing weight the same, so the router gets "
+                "no gradient from the task. Pass renormalize=False to train it, or True for weights trained that way"
+            )
         if not 0 <= bias_update_rate < math.inf:
             raise ValueError(f"bias_update_rate must be a positive number, or 0 for none, but is {bias_update_rate}")
         self.bias_update_rate, self.balanced = bias_update_rate, balanced
-        self.replay: Tensor | None = None
         self.num_experts, self.top_k = num_experts, top_k
-        self.score, self.renormalize, self.scale, self.groups = score, renormalize, scale, groups
+        self.score, self.scale, self.groups = score, scale, groups
+        self.renormalize = True if renormalize is None else renormalize
         where, self.backend = place(device)
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=where, dtype=dtype))
         biased = bias or bias_update_rate > 0
-        self.register_buffer("bias", torch.empty(num_experts, device=where, dtype=torch.float32) if biased else None)
+        self._buffers["bias"] = torch.empty(num_experts, device=where, dtype=torch.float32) if biased else None
         # Not a buffer: `.type()` would cast it, and DDP would overwrite it with rank 0's between micro-batches.
         self._load = torch.empty(num_experts, device=where, dtype=torch.int64)
         self.reset_parameters()
@@ -72,15 +77,12 @@ class Router(nn.Module):
         offsets = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
         return grouped_gemm(x, self.weight[None], offsets, out_dtype=sum_dtype(x.dtype), device=self.backend)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None) -> tuple[Tensor, Routing]:
-        """The logits of `x` [T, H], and its routing."""
-        if self.replay is not None:
-            if ids is not None:
-                raise ValueError("ids= and replay_routes both set the experts; use only one")
-            ids = self.replay
-            check_replayed_tokens(ids, x.shape[0])
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, weights and ids for `x` [T, H]. Reentrant checkpointing would cut a nested result's gradient."""
         logits = self.logits(x)
-        return logits, route(
+        weights, ids = route(
             logits,
             self.top_k,
             score=self.score,
@@ -93,6 +95,21 @@ class Router(nn.Module):
             balanced=self.balanced,
             device=self.backend,
         )
+        return logits, weights, ids
+
+    @property
+    def unwrapped(self) -> "Router":
+        """Itself. Read through a wrapper that forwards attributes, it is the router that the wrapper would call."""
+        return self
+
+    @property
+    def bias(self) -> Tensor | None:
+        """fp32 [E], or None. It steers the choice only.
+
+        Any cast is undone: in bf16, 7.0 and 7.01 are one number, and a step of `rebalance` would round to nothing.
+        """
+        bias = self._buffers["bias"]
+        return bias if bias is None or bias.dtype is torch.float32 else self._undo_cast(bias)
 
     @property
     def load(self) -> Tensor:
@@ -106,38 +123,72 @@ class Router(nn.Module):
             # In integers, since even fp32 cannot tell large counts apart.
             self.bias.add_((load.sum() - self.num_experts * load).sign(), alpha=self.bias_update_rate)
 
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
+        # FSDP, DDP and others cast buffers without telling their module, but come through here to find them.
+        self._remember_bias()
+        yield from super().named_modules(*arguments, **options)
+
+    def _remember_bias(self) -> None:
+        if not torch.compiler.is_compiling() and type(bias := self.bias) is Tensor:
+            self._uncast_bias = bias, bias.detach()
+
+    def _undo_cast(self, cast: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._widened(cast)
+        with torch.inference_mode(False):
+            bias = self._widened(cast)
+        if self._uncast_bias is not None and self._uncast_bias[0] is cast:
+            cast.data, bias = bias, cast  # It was cast in place, so references to it are mended too.
+        self._buffers["bias"] = bias
+        self._remember_bias()
+        return bias
+
+    def _widened(self, cast: Tensor) -> Tensor:
+        """`cast` in fp32, with the bits that it lost wherever it has not been changed since."""
+        if self._uncast_bias is None or (uncast := self._uncast_bias[1]).is_meta:
+            return cast.float()
+        uncast = uncast.to(cast.device)
+        return torch.where(uncast.to(cast.dtype) == cast, uncast, cast.float())
+
     def _follow_weight(self) -> None:
         device = self.weight.device
         if self._load.device != device:
             self._load = torch.zeros_like(self._load, device=device) if self._load.is_meta else self._load.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
-        bias = self.bias
+        before = self.bias
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if bias is not None and self.bias is not None:
-            if bias.is_meta:
+        if before is not None and (after := self._buffers["bias"]) is not None:
+            if before.is_meta:
                 # This is `to_empty`, and the initialisers that follow it often visit parameters only.
-                self.bias = torch.zeros_like(self.bias, dtype=torch.float32)
-            elif self.bias.dtype != torch.float32:
-                # In bf16, 7.0 and 7.01 are one number, so a cast would change the choice of experts.
-                self.bias = bias.to(self.bias.device, torch.float32)
+                self._buffers["bias"] = torch.zeros_like(after, dtype=torch.float32)
+            elif after.dtype != torch.float32:
+                self._buffers["bias"] = before.to(after.device)
+        self._remember_bias()
         self._follow_weight()
         return self
 
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._remember_bias()  # Reading it undoes a cast.
+        super()._save_to_state_dict(*arguments, **options)
+
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._remember_bias()
+        self._uncast_bias = None  # A stored bias replaces every bit, whatever its type.
         super()._load_from_state_dict(*arguments, **options)
         # With assign=True, the checkpoint's tensors have brought their own type and device.
-        if self.bias is not None:
-            self.bias = self.bias.float()
+        self._remember_bias()
         self._follow_weight()
 
     def extra_repr(self) -> str:
         return f"top {self.top_k} of {self.num_experts}, score={self.score!r}"
 
 
-def check_replayed_tokens(ids: Tensor, tokens: int) -> None:
-    if ids.shape[0] != tokens:
-        raise ValueError(
-            f"the replayed routes cover {ids.shape[0]} tokens, but this forward has {tokens}; give one row for each "
-            "token, padding included, or pass mask= to say which tokens have a row"
-        )
+def router_in(module: nn.Module) -> Router:
+    """The router that runs when `module` is called, whatever wraps it. PEFT may hold one for each adapter."""
+    if isinstance(router := getattr(module, "unwrapped", None), Router):
+        return router
+    for child in module.children():
+        if any(isinstance(each, Router) for each in child.modules()):
+            return router_in(child)
+    raise TypeError(f"an MoE's router may be wrapped but not replaced, and {type(module).__name__} does not hold it")

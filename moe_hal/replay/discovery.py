@@ -1,39 +1,74 @@
-"""Finding a model's routers."""
+"""Finding where a model chooses experts."""
 
 import sys
-from types import ModuleType
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import nn
 
 from moe_hal.layers.moe import MoE
-from moe_hal.replay.sites import LayerSite, Site
+from moe_hal.layers.router import router_in
+from moe_hal.replay.sites import MoESite, RoutingSite
+from moe_hal.replay.transformers_routers import find_router, refusal
 
 
-def find_sites(model: nn.Module) -> list[Site]:
-    """The model's routers, in the order of `model.modules()`."""
+class MoELayers(NamedTuple):
+    """`sites` goes by the layer's name. A layer has several where PEFT holds a copy of it for each adapter."""
+
+    sites: dict[str, list[RoutingSite]]
+    num_experts: int
+    top_k: int
+
+
+def find_layers(model: nn.Module) -> MoELayers:
+    """The model's MoE layers, in the order of `model.modules()`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is {type(model).__name__}")
-    integration = transformers_integration()
-    foreign: dict[str, Site] = {site.name: site for site in integration.find_sites(model)} if integration else {}
-    sites: list[Site] = []
-    for name, module in model.named_modules():
-        if isinstance(module, MoE):
-            sites.append(LayerSite(name, module.router.num_experts, module.router.top_k, module.router, module))
-        elif name in foreign:
-            sites.append(foreign[name])
+    sites: dict[str, list[RoutingSite]] = {}
+    for path, site in _sites_in(model, (), None, set()):
+        sites.setdefault(".".join(path), []).append(site)
 
-    refusal = f"cannot record or replay the routes of {type(model).__name__}"
     if not sites:
-        raise ValueError(f"{refusal}: it holds neither a moe_hal.MoE nor a transformers model with top-k routers")
-    if len(choices := {site.top_k for site in sites}) > 1:
-        raise ValueError(f"{refusal} as one tensor: its layers have top_k of {sorted(choices)}; pass its parts singly")
-    return sites
+        raise refusal(model, "it holds neither a moe_hal.MoE nor a transformers model with top-k routers")
+    every_site = [site for copies in sites.values() for site in copies]
+    if len(choices := {site.top_k for site in every_site}) > 1:
+        raise refusal(model, f"its layers have top_k of {sorted(choices)}, so they fit no one tensor; pass them singly")
+    return MoELayers(sites, max(site.num_experts for site in every_site), choices.pop())
 
 
-def transformers_integration() -> ModuleType | None:
-    """None in a program that has not loaded transformers, and so has none of its models."""
-    if "transformers.modeling_utils" not in sys.modules:
-        return None
-    from moe_hal.integrations.transformers import replay
+def is_transformers_model(module: nn.Module) -> bool:
+    """A program that has not loaded transformers has none of its models, so this does not import it."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
-    return replay
+
+def transformers_body(model: nn.Module, layers: MoELayers) -> nn.Module | None:
+    """The smallest transformers model that holds all the layers."""
+    modules = {site.module for copies in layers.sites.values() for site in copies}
+    bodies = [each for each in model.modules() if is_transformers_model(each) and modules <= set(each.modules())]
+    return bodies[-1] if bodies else None
+
+
+def _sites_in(
+    module: nn.Module, path: tuple[str, ...], owner: nn.Module | None, seen: set[nn.Module]
+) -> Iterator[tuple[tuple[str, ...], RoutingSite]]:
+    """`owner` is the innermost transformers model around `module`."""
+    if module in seen:
+        return
+    seen.add(module)
+    if isinstance(module, MoE):
+        router = router_in(module.router)
+        yield path, MoESite(module, router.num_experts, router.top_k)
+        return
+    owner = module if is_transformers_model(module) else owner
+    children = dict(module.named_children())
+    if "original_module" in children and "modules_to_save" in children:  # PEFT's wrapper, which calls one of them.
+        for each in (children["original_module"], *children["modules_to_save"].children()):
+            yield from _sites_in(each, path, owner, seen)
+        return
+    router_name, routers = find_router(module, owner) if owner is not None and "experts" in children else ("", [])
+    for name, child in children.items():
+        if name == router_name:
+            yield from (((*path, name), site) for site in routers)
+        else:
+            yield from _sites_in(child, (*path, name), owner, seen)

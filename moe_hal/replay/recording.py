@@ -4,16 +4,19 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from moe_hal.operators.checks import check_count
 from moe_hal.operators.packing import pack_routes, route_dtype
-from moe_hal.replay.backward import in_backward
-from moe_hal.replay.batch import Batch
-from moe_hal.replay.discovery import find_sites, transformers_integration
-from moe_hal.replay.sites import Site
+from moe_hal.replay.checkpointing import in_backward
+from moe_hal.replay.discovery import MoELayers, find_layers, transformers_body
+from moe_hal.replay.history import Batch, Step, check_same_sequences
+
+if TYPE_CHECKING:
+    from moe_hal.replay.transformers_decoding import DecodingTracker
 
 
 class Recording:
@@ -23,49 +26,33 @@ class Recording:
         layers: The routers' names, in the order of the second axis of `routes`.
     """
 
-    def __init__(self, sites: list[Site], decoding: bool, sequences: int | None) -> None:
-        self.layers = [site.name for site in sites]
-        self._num_experts, self._top_k = max(site.num_experts for site in sites), sites[0].top_k
+    def __init__(self, layers: MoELayers, decoding: bool, sequences: int | None) -> None:
+        self.layers = list(layers.sites)
+        self._num_experts, self._top_k = layers.num_experts, layers.top_k
         self._decoding, self._sequences = decoding, sequences
         self._batches: list[Batch] = []
-        self._current: Batch | None = None
+        self._untracked: Step | None = None  # For the calls that no transformers model accounts for.
+        self._blank = torch.empty(0, len(self.layers), self._top_k, dtype=route_dtype(self._num_experts))
 
     @property
     def routes(self) -> Tensor:
         """[tokens, layers, K] in `route_dtype`. Tokens go as in `input_ids.flatten()`, one batch after another."""
-        for batch in self._batches:
-            ends = batch.ends()
-            if min(ends) != max(ends):
-                fewest, most = (self.layers[ends.index(end)] for end in (min(ends), max(ends)))
-                raise ValueError(
-                    f"{most!r} routed {max(ends) * batch.sequences} tokens, but {fewest!r} routed "
-                    f"{min(ends) * batch.sequences}, so they do not fit one tensor; record such parts singly"
-                )
-        if parts := [batch.routes() for batch in self._batches if batch.pieces[0]]:
-            return torch.cat(parts)
-        return torch.empty(0, len(self.layers), self._top_k, dtype=route_dtype(self._num_experts))
+        return torch.cat([self._blank, *(batch.routes(self.layers, self._blank) for batch in self._batches)])
 
-    def _seek(self, batch: Batch | None, sequences: int, start: int | None) -> Batch:
-        """Sends the next routes to position `start` of `batch`, or of a new one."""
-        if batch is None:
-            batch = Batch(len(self.layers), sequences)
-            self._batches.append(batch)
-        if sequences != batch.sequences:
-            raise ValueError(
-                f"decoding began with {batch.sequences} sequences, but this step has {sequences}; record_routes can "
-                "follow only a batch that keeps its sequences"
-            )
-        batch.start, batch.final_length = start, None
-        self._current = batch
-        return batch
-
-    def _add(self, followed: bool, layer: int, ids: Tensor) -> None:
+    def _add(self, tracker: "DecodingTracker | None", layer: int, ids: Tensor) -> None:
         if in_backward():  # Checkpointing is running the layer again.
             return
-        batch = self._current
-        if batch is None or not followed:
-            batch = self._seek(batch, self._count_sequences(layer, ids), None)
-        batch.add(layer, pack_routes(ids.reshape(-1, self._top_k), self._num_experts))
+        step = tracker.step if tracker else None
+        if step is None:
+            sequences = self._count_sequences(layer, ids)
+            if self._untracked is None:
+                self._untracked = Step(sequences)
+                self._batches.append(Batch(self._untracked.as_prefix()))
+            step = self._untracked
+            check_same_sequences(step.sequences, sequences)
+        if layer == 0:
+            self._blank = self._blank.to(ids.device)
+        step.add(layer, pack_routes(ids.reshape(-1, self._top_k), self._num_experts))
 
     def _count_sequences(self, layer: int, ids: Tensor) -> int:
         if not self._decoding:
@@ -101,15 +88,17 @@ def record_routes(model: nn.Module, *, decoding: bool = False, sequences: int | 
         check_count("sequences", sequences)
         if not decoding:
             raise ValueError("sequences is set, but only decoding uses it; pass decoding=True too")
-    sites = find_sites(model)
-    recording = Recording(sites, decoding, sequences)
+    layers = find_layers(model)
+    recording = Recording(layers, decoding, sequences)
     with ExitStack() as stack:
-        # Compiled code does not notice hooks that were added after it.
+        # Compiled code might not notice the patches, and could not run them.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        integration = transformers_integration()
-        followed = integration is not None and stack.enter_context(
-            integration.following_positions(model, recording.layers, recording._seek)
-        )
-        for layer, site in enumerate(sites):
-            stack.enter_context(site.watching(partial(recording._add, followed, layer)))
+        tracker = None
+        if (body := transformers_body(model, layers)) is not None:
+            from moe_hal.replay.transformers_decoding import DecodingTracker  # It imports transformers.
+
+            tracker = DecodingTracker(model, body, recording._batches, stack)
+        for layer, sites in enumerate(layers.sites.values()):
+            for site in sites:
+                stack.enter_context(site.recording(partial(recording._add, tracker, layer)))
         yield recording

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from moe_hal.operators import checks
 from moe_hal.operators.packing import pack_routes
-from moe_hal.replay.backward import in_backward
-from moe_hal.replay.discovery import find_sites
-from moe_hal.replay.installing import installed
-from moe_hal.replay.sites import Site
+from moe_hal.replay.checkpointing import in_backward
+from moe_hal.replay.discovery import MoELayers, find_layers, transformers_body
+from moe_hal.replay.installation import installed
+from moe_hal.replay.shapes import checking_batch
 
 
 @contextmanager
@@ -27,23 +27,26 @@ def replay_routes(model: nn.Module, routes: Tensor, *, mask: Tensor | None = Non
         mask: In the shape of `input_ids`. If given, `routes` has rows only for the tokens where it is true, and the
             others are routed afresh.
     """
-    sites = find_sites(model)
-    packed = _checked(routes, sites)
+    layers = find_layers(model)
+    packed = _checked(routes, layers)
     if mask is not None:
-        packed = _spread(packed, mask)
+        packed = _spread(packed.flatten(0, -3), mask)
     # Separate copies, so that compiled code sees inputs of one layout that do not overlap.
-    by_site = [ids.clone(memory_format=torch.contiguous_format) for ids in packed.unbind(1)]
+    by_layer = [ids.clone(memory_format=torch.contiguous_format) for ids in packed.unbind(-2)]
     with ExitStack() as stack:
-        for site, ids in zip(sites, by_site, strict=True):
-            stack.enter_context(installed(site, site.prepared(ids), recomputing=in_backward()))
+        if packed.ndim == 4:
+            stack.enter_context(checking_batch(transformers_body(model, layers) or model, by_layer[0]))
+        for sites, ids in zip(layers.sites.values(), by_layer, strict=True):
+            for site in sites:
+                stack.enter_context(installed(site, site.prepared(ids), recomputing=in_backward()))
         yield
 
 
-def _checked(routes: Tensor, sites: list[Site]) -> Tensor:
-    if isinstance(routes, Tensor) and routes.ndim == 4:
-        routes = routes.flatten(0, 1)
-    checks.check_tensor("routes", routes, "[tokens, MoE layers, K]", (None, len(sites), sites[0].top_k))
-    return pack_routes(routes, max(site.num_experts for site in sites))
+def _checked(routes: Tensor, layers: MoELayers) -> Tensor:
+    batched = isinstance(routes, Tensor) and routes.ndim == 4
+    sizes = (*(None,) * (1 + batched), len(layers.sites), layers.top_k)
+    checks.check_tensor("routes", routes, f"[{'B, S' if batched else 'tokens'}, MoE layers, K]", sizes)
+    return pack_routes(routes, layers.num_experts)
 
 
 def _spread(routes: Tensor, mask: Tensor) -> Tensor:
@@ -53,4 +56,4 @@ def _spread(routes: Tensor, mask: Tensor) -> Tensor:
         raise ValueError(f"routes cover {len(routes)} tokens, but mask is true for {count}")
     spread = routes.new_full((len(present), *routes.shape[1:]), -1)
     spread[present] = routes
-    return spread
+    return spread.view(*mask.shape, *routes.shape[1:]) if mask.ndim == 2 else spread

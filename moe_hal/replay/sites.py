@@ -1,71 +1,55 @@
-"""What recording and replay need from a router, and the answer for our own `MoE`."""
+"""What recording and replay need from a module that chooses experts, and the answer for our own `MoE`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from moe_hal.layers.moe import MoE
+from moe_hal.layers.router import router_in
+from moe_hal.replay.patching import patched
+
+# Takes the ids that a call chose, as [..., K] with the tokens in the shape that the module saw.
+Record = Callable[[Tensor], None]
+# Takes a call's input [..., H], and gives the ids for it, or None to let the module choose.
+Replay = Callable[[Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
-class Site(ABC):
-    """A place in a model where experts are chosen."""
+class RoutingSite(ABC):
+    """A module in which experts are chosen."""
 
-    name: str
+    module: nn.Module
     num_experts: int
     top_k: int
-    router: nn.Module
 
     @abstractmethod
-    def watching(self, report: Callable[[Tensor], None]) -> AbstractContextManager[object]:
-        """Passes each call's ids to `report`, as [..., K] with the tokens in the shape that the site saw."""
+    def recording(self, record: Record) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def replaying(self, replay: Replay) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def prepared(self, ids: Tensor) -> Tensor:
-        """`ids` [T, K] as `replaying` takes them. Slow work belongs here, since each recomputation calls that."""
-
-    @abstractmethod
-    def replaying(self, ids: Tensor | None) -> AbstractContextManager[object]:
-        """Makes every call use `ids` [T, K], which are in range. With None, the router chooses for itself."""
+        """`ids` [..., K] as this site takes them. Slow work belongs here, since each recomputation replays anew."""
 
 
-@dataclass(frozen=True)
-class LayerSite(Site):
-    layer: MoE
+class MoESite(RoutingSite):
+    """The layer is the site, and not its router, so it does not matter what wraps the router."""
 
-    @contextmanager
-    def watching(self, report: Callable[[Tensor], None]) -> Iterator[None]:
-        shape: tuple[int, ...] = ()
+    def recording(self, record: Record) -> AbstractContextManager[object]:
+        outer = vars(self.module).get("record")
 
-        def note_shape(_: nn.Module, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
-            nonlocal shape
-            shape = (arguments[0] if arguments else options["x"]).shape[:-1]
+        def record_for_all(ids: Tensor) -> None:
+            if outer is not None:
+                outer(ids)
+            record(ids)
 
-        with (
-            self.layer.register_forward_pre_hook(note_shape, with_kwargs=True),
-            self.layer.router.register_forward_hook(lambda _, __, out: report(out[1].ids.view(*shape, self.top_k))),
-        ):
-            yield
+        return patched(self.module, record=record_for_all)
+
+    def replaying(self, replay: Replay) -> AbstractContextManager[object]:
+        return patched(self.module, replay=replay)
 
     def prepared(self, ids: Tensor) -> Tensor:
-        return ids.to(self.layer.router.weight.device)
-
-    def replaying(self, ids: Tensor | None) -> AbstractContextManager[object]:
-        # An attribute and not a hook, because compiled code notices a changed attribute.
-        return replaced(self.router, "replay", ids)
-
-
-@contextmanager
-def replaced(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    """Gives one module a plain attribute, or its own version of a method, for a while."""
-    attributes = vars(module)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
+        return ids.to(router_in(self.module).weight.device)

@@ -4,6 +4,7 @@ Activation checkpointing runs a forward twice, and its reentrant form runs the f
 passes through once, in eager and compiled code alike, and inference never gets there. So that is where to count.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,36 +19,51 @@ def count_routes(ids: Tensor, num_experts: int) -> Tensor:
     return places.new_zeros(*ids.shape[:-1], num_experts + 1).scatter_add(-1, places, torch.ones_like(places))[..., 1:]
 
 
+def count_in_backward(carrier: Tensor, ids: Tensor, load: Tensor) -> Tensor:
+    """Gives a copy of `carrier`, and adds the counts of `ids` to `load` when that copy's gradient arrives."""
+    # An exported program keeps the gradient of an op, and not that of a function.
+    count: Callable[..., Tensor] = _count_in_backward if torch.compiler.is_exporting() else _CountInBackward.apply
+    return count(carrier, ids, load)
+
+
 def _copy(carrier: Tensor, *_: Tensor) -> Tensor:
     return carrier.clone(memory_format=torch.contiguous_format)
 
 
 def _copy_and_count(grad: Tensor, ids: Tensor, load: Tensor) -> Tensor:
-    # Neither the schema nor the version counter admits to this write. Compiled graphs of other forwards may hold
-    # `load` for their own backward, and would refuse to run once it had changed. No graph reads its values.
+    # Through `.data`, since other compiled forwards may hold `load` for a backward that only adds to it.
     load.data.add_(count_routes(ids.flatten(), len(load)))
     return _copy(grad)
 
 
-def _define(name: str, body: Op) -> Op:
-    LIBRARY.define(f"{name}(Tensor carrier, Tensor ids, Tensor load) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+def _define(schema: str, body: Op) -> Op:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moe_hal::{name}", _copy, lib=LIBRARY)
     op: Op = getattr(torch.ops.moe_hal, name).default
     return op
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor | None = None) -> None:
+    # Not with `save_for_backward`, which would refuse `load` once another forward's backward had added to it.
     _, ids, ctx.load = inputs
     ctx.save_for_backward(ids)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    # The gradient passes through the op, so a compiler can neither drop the count nor move it into forward.
-    return _count_now(grad, *ctx.saved_tensors, ctx.load), None, None
+class _CountInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, ids: Tensor, load: Tensor) -> Tensor:
+        _save(ctx, (carrier, ids, load))
+        return _copy(carrier)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        # The gradient passes through the op, so a compiler cannot move the count into forward.
+        return _count_now(grad, *ctx.saved_tensors, ctx.load), None, None
 
 
-_count_now = _define("count_now", _copy_and_count)
-# Gives a copy of `carrier`, and adds the counts of `ids` to `load` when that copy's gradient arrives.
-count_in_backward = _define("count_in_backward", _copy)
-torch.library.register_autograd("moe_hal::count_in_backward", _backward, setup_context=_save, lib=LIBRARY)
+_count_now = _define("count_now(Tensor carrier, Tensor ids, Tensor(a!) load) -> Tensor", _copy_and_count)
+_count_in_backward = _define("count_in_backward(Tensor carrier, Tensor ids, Tensor load) -> Tensor", _copy)
+torch.library.register_autograd(
+    "moe_hal::count_in_backward", _CountInBackward.backward, setup_context=_save, lib=LIBRARY
+)

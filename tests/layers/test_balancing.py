@@ -70,7 +70,7 @@ def test_losses_follow_their_definitions(score, mask):
 
 @pytest.mark.parametrize(("score", "expected"), [("softmax", 1.5), ("sigmoid", 1.2)])
 def test_the_loss_of_one_token_with_and_without_padding(score, expected):
-    layer = MoE(2, 2, 2, 1, score=score)
+    layer = MoE(2, 2, 2, 1, renormalize=True, score=score)
     layer.router.weight.data = torch.eye(2)
     x = torch.tensor([[0, math.log(3)], [9, 0]])
     assert layer(x[:1], return_losses=True).aux_loss.item() == pytest.approx(expected)
@@ -97,7 +97,7 @@ def test_checkpointed_losses_keep_their_gradient_and_tokens_count_once(wrapper):
 
 @wrappers
 def test_counts_in_bf16(wrapper):
-    layer = MoE(2, 2, 2, 1, bias_update_rate=RATE).to(torch.bfloat16)
+    layer = MoE(2, 2, 2, 1, renormalize=True, bias_update_rate=RATE).to(torch.bfloat16)
     layer.router.weight.data.copy_(torch.eye(2))
     x = torch.eye(2, dtype=torch.bfloat16).repeat_interleave(torch.tensor([1025, 1023]), dim=0).requires_grad_()
     wrapper(layer, x).sum().backward()
@@ -145,7 +145,7 @@ def test_inference_runs_only_the_router_and_the_experts(mode, training):
 
     class Log(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if not func.is_view:
+            if not func.is_view and func is not torch.ops.aten._unsafe_view.default:
                 ops.append(func.name())
             return func(*args, **(kwargs or {}))
 
@@ -168,7 +168,7 @@ def test_the_bias_alone_evens_out_a_skewed_router():
 
 
 def test_rebalance_reports_every_layer_and_leaves_a_fixed_bias_alone():
-    model = nn.Sequential(make_layer(bias_update_rate=0, router_bias=True), MoE(H, 6, 3, 1))
+    model = nn.Sequential(make_layer(bias_update_rate=0, router_bias=True), MoE(H, 6, 3, 1, renormalize=True))
     model(torch.randn(9, H)).sum().backward()
     assert {name: (len(load), load.sum()) for name, load in rebalance(model).items()} == {"0": (E, 18), "1": (3, 9)}
     assert not model[0].router.bias.any()
@@ -187,7 +187,7 @@ def test_rebalance_reports_every_layer_and_leaves_a_fixed_bias_alone():
     ],
 )
 def test_casting_keeps_the_bias_fp32_and_the_load_integer(cast):
-    model = nn.Sequential(MoE(H, 6, E, 1, bias_update_rate=RATE))
+    model = nn.Sequential(MoE(H, 6, E, 1, renormalize=True, bias_update_rate=RATE))
     model[0].router.bias.copy_(CLOSE_BIAS)
     model[0].load.fill_(1025)
     (layer,) = cast(model)

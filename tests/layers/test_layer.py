@@ -103,7 +103,7 @@ def test_any_leading_shape(shape):
 
 
 def test_the_scale_applies_once_and_not_to_shared_experts():
-    layer = MoE(128, 128, 1, 1, scale=2.5, num_shared_experts=1)
+    layer = MoE(128, 128, 1, 1, renormalize=True, scale=2.5, num_shared_experts=1)
     with torch.no_grad():
         for experts in (layer.experts, layer.shared):
             experts.w13.copy_(torch.eye(128).repeat(2, 1))
@@ -152,6 +152,7 @@ def test_autocast_equals_a_cast_layer_and_gives_fp32_gradients(dtype):
     ("call", "error", "message"),
     [
         (lambda: MoE(H, WIDTH, E, E + 1), ValueError, "top_k"),
+        (lambda: MoE(H, WIDTH, E, 1), ValueError, "renormalize must be given.*no gradient"),
         (lambda: MoE(H, WIDTH, E, K, bias_update_rate=-1), ValueError, "bias_update_rate"),
         (lambda: MoE(H, WIDTH, E, K, shared_intermediate_size=4), ValueError, "num_shared_experts"),
         (lambda: make_layer()(torch.ones(2, H + 1)), ValueError, "x must"),

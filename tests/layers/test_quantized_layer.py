@@ -217,7 +217,7 @@ VERSION_1 = {
 
 
 def load_version_1(state):
-    module = MoE(32, 32, 1, 1, activation="relu2")
+    module = MoE(32, 32, 1, 1, renormalize=True, activation="relu2")
     module.load_state_dict({**state, "router.weight": module.router.weight})
     return module
 

@@ -23,10 +23,10 @@ LAYERS = {
     "deepseek": {"score": "sigmoid", "groups": Groups(4, 2), "scale": 2.5, "bias_update_rate": 0.01, "top_k": 3}
     | {"num_shared_experts": 1},
     "gpt_oss": {"activation": Activation("gpt_oss", 1.5, interleaved=True), "expert_bias": True},
-    "ungated": {"activation": "relu2", "expert_bias": True, "top_k": 1},
+    "ungated": {"activation": "relu2", "expert_bias": True, "top_k": 1, "renormalize": True},
     # On 4 ranks they are held as 2, 2, 1 and 0.
     "five experts": {"experts": 5, "top_k": 5, "expert_bias": True},
-    "one expert": {"experts": 1, "top_k": 1},
+    "one expert": {"experts": 1, "top_k": 1, "renormalize": True},
     "reference": {"device": "reference"},
 }
 
@@ -82,7 +82,7 @@ def test_a_token_may_name_an_expert_twice_or_none(plan):
 @pytest.mark.parametrize(("shared", "expected"), [(0, 1.8276), (1, 2.5587)])
 @on_ranks(2, 4)
 def test_the_scale_and_the_shared_expert_count_once(plan, shared, expected):
-    layer, eye = MoE(128, 128, 4, 1, scale=2.5, num_shared_experts=shared), torch.eye(128)
+    layer, eye = MoE(128, 128, 4, 1, renormalize=True, scale=2.5, num_shared_experts=shared), torch.eye(128)
     nn.init.zeros_(layer.router.weight)
     for experts in filter(None, (layer.experts, layer.shared)):
         factors = torch.arange(1, experts.num_experts + 1)[:, None, None]

@@ -204,7 +204,7 @@ def test_a_backward_inside_a_block_gives_each_forward_its_own_routes(x, reentran
 def test_replayed_routes_are_freed_with_the_graph(x, reentrant):
     model = Stack(reentrant=reentrant)
     with replay_routes(model, random_routes()):
-        y, ids = model(x), weakref.ref(model.layers[0].router.replay)
+        y, ids = model(x), weakref.ref(model.layers[0].replay.ids)
     y.sum().backward()
     del y
     assert ids() is None
@@ -299,7 +299,7 @@ def test_models_that_do_not_fit_are_refused_by_name(x):
     with pytest.raises(ValueError, match="routes of Linear"), record_routes(nn.Linear(2, 2)):
         pass
     with pytest.raises(ValueError, match=r"Sequential.*top_k of \[1, 2\]"):
-        routes_of(nn.Sequential(MoE(H, 4, E, 1), MoE(H, 4, E, 2)), x)
+        routes_of(nn.Sequential(MoE(H, 4, E, 1, renormalize=True), MoE(H, 4, E, 2)), x)
     model = Stack()
     with record_routes(model) as recording:
         model.layers[0](x)
@@ -323,9 +323,45 @@ def test_packing_keeps_the_last_id_and_refuses_the_next(num_experts, dtype):
 def test_replay_does_not_import_transformers():
     program = """
 import sys, torch, moe_hal, moe_hal.replay
-layer = moe_hal.MoE(4, 4, 2, 1, device="reference")
+layer = moe_hal.MoE(4, 4, 2, 1, renormalize=True, device="reference")
 with moe_hal.replay.record_routes(layer):
     layer(torch.ones(1, 4))
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+class Flattening(Stack):
+    def forward(self, x):
+        return super().forward(x.flatten(0, 1))
+
+
+@pytest.mark.parametrize("make", [Stack, Flattening, lambda: torch.compile(Stack(), backend="eager")])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_routes_or_a_mask_for_a_transposed_batch_are_refused(x, make, compiled):
+    torch.compiler.reset()
+    model, routes = make(), random_routes()
+    if compiled:
+        model.compile(backend="eager")
+    model(x)
+    for given, mask in ((routes.unflatten(0, (5, 2)), None), (routes[:8], MASK.T)):
+        with pytest.raises(ValueError, match=r"\[5, 2\], but .* \[2, 5\]"), replay_routes(model, given, mask=mask):
+            model(x)
+    results = []
+    for shape in ((10,), (2, 5), (1, 10), (10, 1)):
+        with replay_routes(model, routes.unflatten(0, shape)):
+            results.append(model(x))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@torch._dynamo.config.patch(recompile_limit=2)
+def test_batched_routes_of_any_shape_take_one_more_graph():
+    torch.compiler.reset()
+    model = Stack()
+    twin = copy.deepcopy(model)
+    model.compile(fullgraph=True, dynamic=True, backend="eager")
+    model(torch.randn(2, 5, H))
+    for shape in ((4, 7), (5, 9), (6, 11)):
+        x, routes = torch.randn(*shape, H), torch.randint(E, (*shape, LAYERS, K))
+        with replay_routes(model, routes):
+            torch.testing.assert_close(model(x), twin.with_ids(x, routes))

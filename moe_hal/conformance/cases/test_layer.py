@@ -26,14 +26,15 @@ def test_layer_gradient(subject: Subject, dtype: torch.dtype) -> None:
 def test_layer_scales_only_the_routed_experts(subject: Subject, shared: bool, factor: float) -> None:
     experts = unit_experts(2, 1, torch.float32)
     extra = {f"shared_{name}": experts[name][:1] if shared else None for name in ("w13", "w2")}
-    result = subject.run(moe_layer, **experts, **extra, router=torch.zeros(2, UNIT_WIDTH), top_k=1, scale=2.5)
+    router = torch.zeros(2, UNIT_WIDTH)
+    result = subject.run(moe_layer, **experts, **extra, router=router, top_k=1, renormalize=True, scale=2.5)
     assert_near(result, factor * UNIT)
 
 
 def test_casting_a_layer_does_not_round_its_bias(subject: Subject) -> None:
     """Expert 1 must win, and it gives twice what expert 0 does."""
     subject.require(torch.bfloat16)
-    layer = MoE(UNIT_WIDTH, UNIT_WIDTH, 4, 1, router_bias=True, device=subject.name)
+    layer = MoE(UNIT_WIDTH, UNIT_WIDTH, 4, 1, renormalize=True, router_bias=True, device=subject.name)
     experts, bias = unit_experts(4, 1, torch.bfloat16), torch.tensor([7.0, 7.01, 0, 0])
     router = {"router.weight": torch.zeros(4, UNIT_WIDTH), "router.bias": bias}
     layer.load_state_dict(router | {"experts.w13": experts["w13"], "experts.w2": experts["w2"]})

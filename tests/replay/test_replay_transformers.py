@@ -1,9 +1,11 @@
 """Recording and replaying the routes of transformers' models."""
 
+import copy
 from contextlib import contextmanager
 
 import pytest
 import torch
+from part_wrappers import WRAPPERS, with_lora_on
 from tiny_models import FAMILIES, NUM_EXPERTS, TOP_K, tiny_config, tiny_model, token_ids
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -239,3 +241,40 @@ def test_a_router_that_changes_its_choice_is_refused():
     router.forward = lambda x: (*choose(x)[:2], (choose(x)[2] + 1) % NUM_EXPERTS)
     with pytest.raises(ValueError, match="MixtralTopKRouter does not return"):
         routes_of(model, token_ids())
+
+
+@pytest.mark.parametrize("part", ["gate", "experts", "mlp"])
+@pytest.mark.parametrize("wrapper", [*WRAPPERS, "lora"])
+def test_a_wrapped_part_records_and_replays(wrapper, part):
+    torch.compiler.reset()
+    plain, tokens = tiny_model("qwen3_moe"), token_ids()
+    routes, model = random_routes(plain, tokens.numel()), copy.deepcopy(plain)
+    parameters = {"gate": ["gate.weight"], "experts": ["experts.down_proj"], "mlp": ["gate.weight", "down_proj"]}
+    model = with_lora_on(model, *parameters[part]) if wrapper == "lora" else WRAPPERS[wrapper](model, part)
+    assert torch.equal(routes_of(model, tokens), routes_of(plain, tokens))
+    results = []
+    for each in (model, plain):
+        embeds = plain.get_input_embeddings()(tokens).detach().requires_grad_()
+        with replay_routes(each, routes):
+            loss = each(inputs_embeds=embeds, labels=tokens, use_cache=False).loss
+        loss.backward()
+        results.append((loss, embeds.grad))
+    torch.testing.assert_close(*results)
+
+
+def test_generate_is_recorded_through_peft():
+    model = WRAPPERS["modules_to_save"](tiny_model("qwen3_moe"), "gate")
+    with record_routes(model) as recording:
+        sequences = model.generate(token_ids(2, 6), max_new_tokens=3)
+    check_generated_routes(model, sequences, recording.routes)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granite"])
+def test_routes_or_a_mask_for_a_transposed_batch_are_refused(family):
+    model, tokens = tiny_model(family), token_ids(2, 9)
+    routes = random_routes(model, 18)
+    for given, mask in ((routes.unflatten(0, (9, 2)), None), (routes, torch.ones(9, 2, dtype=torch.bool))):
+        with pytest.raises(ValueError, match=r"\[9, 2\], but .* \[2, 9\]"), replay_routes(model, given, mask=mask):
+            model(input_ids=tokens)
+    with replay_routes(model, routes.unflatten(0, (2, 9))):
+        assert torch.equal(routes_of(model, tokens), routes)
