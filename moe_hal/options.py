@@ -1,10 +1,15 @@
 """The options that operators take and kernels receive."""
 
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss", "relu2")
+_GATED = ("silu", "gelu", "gelu_tanh", "gpt_oss")
+# Native kernels know a kind by its place here, so a new one goes at the end.
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss", "relu2", "relu", "gelu_ungated", "silu_ungated")
+
+_GPT_OSS_ALPHA, _GPT_OSS_BETA = 1.702, 1.0
+_FP32_MAX = 3.4028234663852886e38
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,19 @@ class Activation:
 
     Attributes:
         kind: `"silu"`, `"gelu"` or `"gelu_tanh"` give f(gate) · up; `"gpt_oss"` gives
-            (up + 1) · gate · sigmoid(1.702 · gate); `"relu2"` gives max(x, 0)² and has no gate.
+            (up + beta) · gate · sigmoid(alpha · gate). The others have no gate: `"relu"`, `"gelu_ungated"` and
+            `"silu_ungated"` give f(x), and `"relu2"` gives max(x, 0)².
         clamp: A limit L that is applied first: gate ≤ L, and -L ≤ up ≤ L.
         interleaved: The rows of `w13` go gate, up, gate, up, rather than all gates first.
+        alpha: For `"gpt_oss"` only.
+        beta: For `"gpt_oss"` only.
     """
 
     kind: str = "silu"
     clamp: float | None = None
     interleaved: bool = False
+    alpha: float = _GPT_OSS_ALPHA
+    beta: float = _GPT_OSS_BETA
 
     def __post_init__(self) -> None:
         if self.kind not in ACTIVATIONS:
@@ -51,10 +61,25 @@ class Activation:
             raise ValueError(f"Activation: clamp must be positive, or None for no limit, but is {self.clamp}")
         if not self.gated and (self.clamp is not None or self.interleaved):
             raise ValueError(f"Activation: {self.kind!r} has no gate, so leave out clamp and interleaved")
+        for name, value in (("alpha", self.alpha), ("beta", self.beta)):
+            if not isinstance(value, (float, int, Real)):
+                raise TypeError(f"Activation: {name} must be a number, but is {type(value).__name__}")
+            if not abs(value) <= _FP32_MAX:
+                raise ValueError(f"Activation: {name} must be finite in fp32, but is {value}")
+        if self.kind != "gpt_oss" and self._sets_alpha_or_beta():
+            raise ValueError(f"Activation: only 'gpt_oss' has alpha and beta, so leave them out for {self.kind!r}")
+
+    def _sets_alpha_or_beta(self) -> bool:
+        return self.alpha != _GPT_OSS_ALPHA or self.beta != _GPT_OSS_BETA
+
+    @property
+    def name(self) -> str:
+        """What a backend lists in `Kernels.activations` to be handed this activation."""
+        return "gpt_oss_alpha_beta" if self._sets_alpha_or_beta() else self.kind
 
     @property
     def gated(self) -> bool:
-        return self.kind != "relu2"
+        return self.kind in _GATED
 
     @property
     def projections(self) -> int:

@@ -92,6 +92,8 @@ class Kernels:
 
     Attributes:
         formats: The weight formats that `grouped_gemm` and `fused_experts` read. They are never handed another.
+        activations: The activations that `fused_experts` and `fused_activation_grad` compute, each as its
+            `Activation.name`: its kind, or `"gpt_oss_alpha_beta"` for gpt-oss's gate with another alpha or beta.
         dtypes: The float types that the backend serves.
         batch_invariant: Whether a token's result has the same bits whatever else is in the batch.
         detail: A few words for reports, such as the instruction set or the card.
@@ -115,6 +117,7 @@ class Kernels:
     fused_activation_grad: Callable[[Tensor, Tensor, Tensor, Activation, Tensor, Tensor, Tensor], object] | None = None
 
     formats: tuple[str, ...] = ("dense",)
+    activations: tuple[str, ...] = ("silu", "gelu", "gelu_tanh", "gpt_oss", "relu2")
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
     batch_invariant: bool = False
     detail: str = ""

@@ -174,7 +174,8 @@ def _weight(weight: Weight) -> Fields:
 
 def _activation(activation: Activation) -> Fields:
     limit = math.inf if activation.clamp is None else activation.clamp
-    return ACTIVATIONS.index(activation.kind), _double(limit), activation.interleaved
+    kind = ACTIVATIONS.index(activation.kind)
+    return kind, _double(limit), activation.interleaved, _double(activation.alpha), _double(activation.beta)
 
 
 def _double(value: float) -> int:

@@ -9,7 +9,6 @@ from torch.nn import functional
 from moe_hal.options import Activation
 
 RENORMALIZE_EPSILON = 1e-20
-GPT_OSS_ALPHA = 1.702
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -46,19 +45,19 @@ def pick(values: Tensor, ids: Tensor) -> Tensor:
 
 def activate(preactivation: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
-        return widen(preactivation).relu().square()
+        return _curve(widen(preactivation), activation)
     gate, up = _clamped(*_split(widen(preactivation), activation), activation)
-    return _gate_function(gate, activation.kind) * up
+    return _curve(gate, activation) * up
 
 
 def activation_grad(preactivation: Tensor, grad: Tensor, activation: Activation) -> Tensor:
     """The pre-activation's gradient, given the activation's."""
     if not activation.gated:
-        return 2 * widen(preactivation).relu() * grad
+        return _curve_grad(widen(preactivation), grad, activation)
     raw_gate, raw_up = _split(widen(preactivation), activation)
     gate, up = _clamped(raw_gate, raw_up, activation)
-    grad_gate = _gate_function_grad(gate, grad * up, activation.kind)
-    grad_up = grad * _gate_function(gate, activation.kind)
+    grad_gate = _curve_grad(gate, grad * up, activation)
+    grad_up = grad * _curve(gate, activation)
     if activation.clamp is not None:
         grad_gate = torch.where(raw_gate > activation.clamp, 0, grad_gate)
         grad_up = torch.where(raw_up.abs() > activation.clamp, 0, grad_up)
@@ -75,19 +74,40 @@ def _split(preactivation: Tensor, activation: Activation) -> tuple[Tensor, Tenso
 def _clamped(gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
     if activation.clamp is not None:
         gate, up = gate.clamp(max=activation.clamp), up.clamp(-activation.clamp, activation.clamp)
-    return gate, up + 1 if activation.kind == "gpt_oss" else up
+    return gate, up + activation.beta if activation.kind == "gpt_oss" else up
 
 
-def _gate_function(gate: Tensor, kind: str) -> Tensor:
-    if kind == "silu":
-        return functional.silu(gate)
-    if kind == "gpt_oss":
-        return gate * (GPT_OSS_ALPHA * gate).sigmoid()
-    return functional.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
+def _curve(x: Tensor, activation: Activation) -> Tensor:
+    """The function of the gate, or of the only input."""
+    match activation.kind:
+        case "silu" | "silu_ungated":
+            return functional.silu(x)
+        case "gelu" | "gelu_ungated":
+            return functional.gelu(x)
+        case "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        case "gpt_oss":
+            return x * (activation.alpha * x).sigmoid()
+        case "relu":
+            return x.relu()
+        case "relu2":
+            return x.relu().square()
+    raise NotImplementedError(f"the reference has no formula for {activation.kind!r}")
 
 
-def _gate_function_grad(gate: Tensor, grad: Tensor, kind: str) -> Tensor:
-    if kind in ("silu", "gpt_oss"):
-        # gate · sigmoid(a · gate) has the slope of silu at a · gate.
-        return cast(Tensor, torch.ops.aten.silu_backward(grad, GPT_OSS_ALPHA * gate if kind == "gpt_oss" else gate))
-    return cast(Tensor, torch.ops.aten.gelu_backward(grad, gate, approximate="tanh" if kind == "gelu_tanh" else "none"))
+def _curve_grad(x: Tensor, grad: Tensor, activation: Activation) -> Tensor:
+    match activation.kind:
+        case "silu" | "silu_ungated":
+            return cast(Tensor, torch.ops.aten.silu_backward(grad, x))
+        case "gelu" | "gelu_ungated":
+            return cast(Tensor, torch.ops.aten.gelu_backward(grad, x))
+        case "gelu_tanh":
+            return cast(Tensor, torch.ops.aten.gelu_backward(grad, x, approximate="tanh"))
+        case "gpt_oss":
+            # x · sigmoid(a · x) has the slope of silu at a · x.
+            return cast(Tensor, torch.ops.aten.silu_backward(grad, activation.alpha * x))
+        case "relu":
+            return grad * ~(x <= 0)
+        case "relu2":
+            return 2 * x.relu() * grad
+    raise NotImplementedError(f"the reference has no derivative for {activation.kind!r}")

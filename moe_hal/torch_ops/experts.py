@@ -32,13 +32,25 @@ def apply_experts(
 ) -> Tensor:
     """Calls the op. `keep` says that a backward may follow, for which the pre-activation is worth keeping."""
     w13, w2, b13, b2, activation = experts
-    flat = (*flatten(w13), *flatten(w2), b13, b2, activation.kind, activation.clamp, activation.interleaved)
+    flat = (*flatten(w13), *flatten(w2), b13, b2, *_flatten_activation(activation))
     result: Tensor = fused_experts(x, weights, ids, expert_map, keep, *flat, device)[0]
     return result
 
 
+def _flatten_activation(activation: Activation) -> tuple[str, float | None, bool]:
+    """`define` wants `device` last, so alpha and beta follow the kind in its string where they are not the usual."""
+    numbers = "" if activation.name == activation.kind else f" {float(activation.alpha)} {float(activation.beta)}"
+    return activation.kind + numbers, activation.clamp, activation.interleaved
+
+
+def _unflatten_activation(words: str, clamp: float | None, interleaved: bool) -> Activation:
+    kind, *numbers = words.split()
+    return Activation(kind, clamp, interleaved, *map(float, numbers))
+
+
 def _parse(x: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, keep: bool, *flat: Any) -> _Call:
-    experts = ExpertWeights(unflatten(*flat[:5]), unflatten(*flat[5:10]), flat[10], flat[11], Activation(*flat[12:]))
+    activation = _unflatten_activation(*flat[12:])
+    experts = ExpertWeights(unflatten(*flat[:5]), unflatten(*flat[5:10]), flat[10], flat[11], activation)
     return _Call(x, weights, ids, expert_map, keep, experts)
 
 
@@ -84,9 +96,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: object) -> dict[str, Tensor]:
         preactivation,
         multiply(grad_rows, w2, offsets, device, untransposed=True),
         row_weights,
-        activation.kind,
-        activation.clamp,
-        activation.interleaved,
+        *_flatten_activation(activation),
         device,
     )
 
@@ -126,7 +136,7 @@ def _activation_grad_outputs(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _run_activation_grad(kernels: Dispatcher, results: tuple[Tensor, ...], *arguments: Any) -> None:
-    kernels.fused_activation_grad(*arguments[:3], Activation(*arguments[3:]), *results)
+    kernels.fused_activation_grad(*arguments[:3], _unflatten_activation(*arguments[3:]), *results)
 
 
 activation_grad = define(

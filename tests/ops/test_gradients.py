@@ -114,11 +114,12 @@ def test_grouped_gemm_gradcheck(biased, transposed):
 
 @pytest.mark.parametrize(
     "activation",
-    [Activation("relu2")]
+    [Activation(kind) for kind in ACTIVATIONS if not Activation(kind).gated]
+    + [Activation("gpt_oss", 1.5, alpha=0.8, beta=-0.25)]
     + [
         Activation(kind, clamp, interleaved)
         for kind, clamp, interleaved in product(ACTIVATIONS, [None, 1.5], [False, True])
-        if kind != "relu2"
+        if Activation(kind).gated
     ],
     ids=str,
 )

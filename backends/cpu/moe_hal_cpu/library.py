@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from moe_hal.backend import FORMATS, Kernels
+from moe_hal.backend import Kernels
 from moe_hal.native import Launch, Recipe, bind, build
 from moe_hal.native.binding import DTYPE_CODES
 from moe_hal_cpu import instruction_sets
@@ -24,6 +24,11 @@ _FLAGS = (
     "-ffp-contract=off",
 )
 _SPIN_ROUNDS = 5_000_000
+_FORMATS = ("dense", "fp8", "int4", "mxfp4")
+_ACTIVATIONS = (
+    *("silu", "gelu", "gelu_tanh", "gpt_oss", "gpt_oss_alpha_beta"),
+    *("relu", "relu2", "gelu_ungated", "silu_ungated"),
+)
 
 
 def recipe(instruction_set: str) -> Recipe:
@@ -50,7 +55,9 @@ def open_library(path: Path, detail: str) -> Kernels:
     def spin(dtype: torch.dtype) -> int:
         return int(library.moe_spin(DTYPE_CODES[dtype], torch.get_num_threads(), _SPIN_ROUNDS))
 
-    return bind(library, _launch, formats=FORMATS, batch_invariant=True, detail=detail, spin=spin)
+    return bind(
+        library, _launch, formats=_FORMATS, activations=_ACTIVATIONS, batch_invariant=True, detail=detail, spin=spin
+    )
 
 
 def _launch(device: torch.device) -> Launch:

@@ -7,9 +7,15 @@ from typing import Any
 import torch
 import triton
 
-from moe_hal.backend import FORMATS, Kernels
+from moe_hal.backend import Kernels
 from moe_hal_cuda.kernels import activation_grad, aux_loss, experts, gemm, routing, rows, sorting, weight_grad
 from moe_hal_cuda.target import Target
+
+_FORMATS = ("dense", "fp8", "int4", "mxfp4")
+_ACTIVATIONS = (
+    *("silu", "gelu", "gelu_tanh", "gpt_oss", "gpt_oss_alpha_beta"),
+    *("relu", "relu2", "gelu_ungated", "silu_ungated"),
+)
 
 
 def kernels(selected: Callable[[torch.device], AbstractContextManager[Target]], detail: str) -> Kernels:
@@ -34,6 +40,7 @@ def kernels(selected: Callable[[torch.device], AbstractContextManager[Target]], 
         fused_permute=on_target(sorting.fused_permute),
         fused_experts=on_target(experts.fused_experts),
         fused_activation_grad=on_target(activation_grad.fused_activation_grad),
-        formats=FORMATS,
+        formats=_FORMATS,
+        activations=_ACTIVATIONS,
         detail=f"Triton {triton.__version__} on {detail}",
     )

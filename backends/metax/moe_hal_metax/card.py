@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from moe_hal.backend import FORMATS, Kernels
+from moe_hal.backend import Kernels
 from moe_hal.native import Launch, Recipe, bind, build
 from moe_hal_metax import sources
 
@@ -52,7 +52,13 @@ def probe() -> str | None:
 def load() -> Kernels:
     chosen = recipe()
     detail = f"{torch.cuda.get_device_name()}, built by {Path(chosen.compiler[0]).name}"
-    return bind(ctypes.CDLL(str(build(chosen))), _launch, formats=FORMATS, detail=detail)
+    return bind(
+        ctypes.CDLL(str(build(chosen))),
+        _launch,
+        formats=sources.FORMATS,
+        activations=sources.ACTIVATIONS,
+        detail=detail,
+    )
 
 
 def recipe() -> Recipe:

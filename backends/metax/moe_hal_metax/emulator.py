@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Collection
 
-from moe_hal.backend import FORMATS, Kernels
+from moe_hal.backend import Kernels
 from moe_hal.errors import BackendUnavailableError
 from moe_hal.native import Launch, Recipe, bind, build
 from moe_hal_metax import sources
@@ -39,7 +39,7 @@ def load() -> Kernels:
     warp_size = 32 if "warp32" in options else 64
     library.moe_simt_schedule(warp_size, "reverse" in options)
     detail = ", ".join([f"{warp_size}-lane warps", *(option for option in options if option != "warp32")])
-    return bind(library, lambda _: Launch(), formats=FORMATS, detail=detail)
+    return bind(library, lambda _: Launch(), formats=sources.FORMATS, activations=sources.ACTIVATIONS, detail=detail)
 
 
 def _chosen_options() -> list[str]:

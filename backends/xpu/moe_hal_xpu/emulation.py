@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from moe_hal.backend import FORMATS, Kernels
+from moe_hal.backend import Kernels
 from moe_hal.errors import BackendUnavailableError
 from moe_hal.native import Launch, bind
 from moe_hal_xpu import toolchain
@@ -24,7 +24,13 @@ def probe() -> str | None:
 
 def load() -> Kernels:
     # With no stream, the library takes its own queue and waits for it.
-    return bind(library(), lambda _: Launch(), formats=FORMATS, detail="SYCL on the OpenCL CPU device")
+    return bind(
+        library(),
+        lambda _: Launch(),
+        formats=toolchain.FORMATS,
+        activations=toolchain.ACTIVATIONS,
+        detail="SYCL on the OpenCL CPU device",
+    )
 
 
 @cache

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from moe_hal.backend import FORMATS, Kernels
+from moe_hal.backend import Kernels
 from moe_hal.errors import BackendUnavailableError
 from moe_hal.native import Launch, bind
 from moe_hal_xpu import toolchain, xmx
@@ -24,7 +24,7 @@ def probe() -> str | None:
 
 def load() -> Kernels:
     library = _open_library()
-    kernels = bind(library, _launch, formats=FORMATS)
+    kernels = bind(library, _launch, formats=toolchain.FORMATS, activations=toolchain.ACTIVATIONS)
     card = torch.device("xpu", torch.xpu.current_device())
     on_xmx = xmx.enable_where_right(kernels, card, partial(xmx.switch, library, _launch(card).stream))
     units = "XMX for " + " and ".join(str(dtype).removeprefix("torch.") for dtype in on_xmx) if on_xmx else "no XMX"

@@ -1,19 +1,23 @@
 """Tells whether what an experts module computes between its GEMMs is an `Activation`.
 
 A wrong "yes" gives wrong numbers, while a wrong "no" only costs some speed. So the code is identified, rather than the
-class or the configuration, and the settings that it reads are read again on every call.
+class or the configuration. It is tried once on sample values, in case a release has changed it, and the settings that
+it reads are read again on every call.
 """
 
 from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import activations
 
 from moe_hal.options import Activation
-from moe_hal.reference.formulas import GPT_OSS_ALPHA
+from moe_hal.reference.formulas import activate
 
 
 class _Gate(NamedTuple):
@@ -48,8 +52,10 @@ _GATES = {
     "modeling_step3p7": _Gate(limit="limit", clamps_late=True),
 }
 _TORCH_NAMES = ("torch", "F", "chunk", "clamp", "sigmoid", "silu", "float", "to", "dtype")
+_FP32_MAX = torch.finfo(torch.float32).max
 
 _KINDS_BY_CLASS = {
+    nn.ReLU: "relu",
     nn.SiLU: "silu",
     activations.SiLUActivation: "silu",
     activations.GELUActivation: "gelu",
@@ -59,30 +65,43 @@ _KINDS_BY_CLASS = {
     activations.AccurateGELUActivation: "gelu_tanh",
     activations.ReLUSquaredActivation: "relu2",
 }
+_KINDS_BY_FUNCTION = ((functional.silu, "silu"), (functional.gelu, "gelu"), (functional.relu, "relu"))
+# What each of those functions is called with a gate, and without one.
+_GATED_KINDS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh"}
+_UNGATED_KINDS = {"silu": "silu_ungated", "gelu": "gelu_ungated", "relu": "relu", "relu2": "relu2"}
 
 
 def fusable_activation(module: Any) -> Activation | None:
     """The module's activation, or None if its own code has to run."""
     if not module.has_gate:
-        return Activation("relu2") if _kind(module.act_fn) == "relu2" else None
+        kind = _UNGATED_KINDS.get(_kind(module.act_fn))
+        return None if kind is None else Activation(kind)
     gate = None if "_apply_gate" in module.__dict__ else _known_gate(type(module)._apply_gate)
-    if gate is None:
+    return None if gate is None else _activation_of(gate, module)
+
+
+def _activation_of(gate: _Gate, module: Any) -> Activation | None:
+    kind = gate.kind or _GATED_KINDS.get(_kind(module.act_fn))
+    if kind is None:
         return None
-    kind = gate.kind or _kind(module.act_fn)
-    if kind is None or kind == "relu2":
-        return None
-    if gate.alpha is not None:
-        alpha = getattr(module, gate.alpha)
-        if not isinstance(alpha, float) or alpha != GPT_OSS_ALPHA:
-            return None
     limit = None if gate.limit is None else getattr(module, gate.limit)
     if limit is not None and (gate.clamps_late or not isinstance(limit, (int, float)) or not limit > 0):
         return None
-    return Activation(kind, limit, gate.interleaved)
+    if gate.alpha is None:
+        return Activation(kind, limit, gate.interleaved)
+    alpha = getattr(module, gate.alpha)
+    if not isinstance(alpha, (int, float)) or not abs(alpha) <= _FP32_MAX:
+        return None
+    return Activation(kind, limit, gate.interleaved, alpha)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _known_gate(function: Callable[..., Any]) -> _Gate | None:
+    return _identify(function)
+
+
+@cache
+def _identify(function: Callable[..., Any]) -> _Gate | None:
     # A wrapper copies `__module__` from the function that it wraps, but has its own globals.
     home: str = getattr(function, "__globals__", {}).get("__name__", "")
     gate = _GATES.get(home.rpartition(".")[2]) if home.startswith("transformers.") else None
@@ -90,15 +109,38 @@ def _known_gate(function: Callable[..., Any]) -> _Gate | None:
         return None
     # In a release where the function reads other settings than these, we no longer know what it computes.
     settings = {"act_fn" if gate.kind is None else None, gate.limit, gate.alpha} - {None}
-    return gate if set(function.__code__.co_names).difference(_TORCH_NAMES) == settings else None
+    reads_those = set(function.__code__.co_names).difference(_TORCH_NAMES) == settings
+    return gate if reads_those and _computes(function, gate) else None
 
 
-def _kind(act_fn: Any) -> str | None:
+def _computes(function: Callable[..., Any], gate: _Gate) -> bool:
+    """Whether `function` agrees with the reference on a grid of gates and ups, with settings that no model has."""
+    # The first call may come under a mode that traces tensors or makes them fake.
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        sizes = torch.logspace(-3, 6, 28, dtype=torch.float64, device="cpu")
+        values = torch.cat([-sizes, sizes])
+        rows = torch.cartesian_prod(values, values).view(-1, 8)
+        rows = torch.cat([rows, rows.view(-1, 4, 2).mT.flatten(1)])  # Each pair side by side, and then in two halves.
+        for limit, alpha in ((2.3, 0.6), (1e5, 2.9)):
+            settings = {"act_fn": functional.silu, gate.limit: None if gate.clamps_late else limit, gate.alpha: alpha}
+            module = SimpleNamespace(**{name: value for name, value in settings.items() if name is not None})
+            activation = _activation_of(gate, module)
+            assert activation is not None
+            try:
+                # Some families compute in fp32.
+                torch.testing.assert_close(function(module, rows), activate(rows, activation), rtol=1e-5, atol=1e-6)
+            except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
+                return False
+    return True
+
+
+def _kind(act_fn: Any) -> str:
+    """The function that `act_fn` computes, or "" for an unknown one."""
     if not isinstance(act_fn, nn.Module):
-        return "silu" if act_fn is functional.silu else "gelu" if act_fn is functional.gelu else None
+        return next((kind for function, kind in _KINDS_BY_FUNCTION if act_fn is function), "")
     hooked = act_fn._forward_hooks or act_fn._forward_pre_hooks or act_fn._backward_hooks or act_fn._backward_pre_hooks
     if hooked or "forward" in act_fn.__dict__:
-        return None
+        return ""
     if type(act_fn) is nn.GELU:
         return "gelu_tanh" if act_fn.approximate == "tanh" else "gelu"
-    return _KINDS_BY_CLASS.get(type(act_fn))
+    return _KINDS_BY_CLASS.get(type(act_fn), "")

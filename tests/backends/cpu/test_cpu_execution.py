@@ -154,3 +154,26 @@ def test_a_failed_allocation_is_an_error_and_the_next_call_works():
             with pytest.raises(RuntimeError, match=r"can't allocate memory|overflow"):
                 output_and_gradients(layer, x)
     assert all(map(torch.equal, output_and_gradients(layer, x), expected))
+
+
+def test_scratch_does_not_depend_on_how_rows_are_shared_among_experts():
+    """The runs are deep enough to come in smaller row blocks when one expert has them all."""
+    rows, weight = torch.randn(12_000, 8), torch.randn(4, 200, 8, requires_grad=True)
+
+    def allocations(offsets):
+        sizes = []
+
+        def allocate(shape, dtype, device):
+            sizes.append((tuple(shape), dtype))
+            return torch.empty(shape, dtype=dtype, device=device)
+
+        with allocating_with(allocate):
+            [grad] = torch.autograd.grad(moe_hal.grouped_gemm(rows, weight, torch.tensor(offsets)).sum(), weight)
+        sums = torch.stack([run.sum(0) for run in rows.double().tensor_split(offsets)[:-1]])
+        torch.testing.assert_close(grad.double(), sums[:, None].expand_as(grad), rtol=0, atol=1e-3)
+        return sizes
+
+    first = allocations([1, 2, 3, 4])
+    assert sum(dtype == torch.uint8 for _, dtype in first) == 2
+    for offsets in ([0, 0, 0, 0], [3000, 6000, 9000, 12_000], [0, 11_200, 11_200, 12_000], [12_000] * 4):
+        assert allocations(offsets) == first

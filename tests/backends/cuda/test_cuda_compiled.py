@@ -133,7 +133,7 @@ MORE_CALLS = {
     "narrow_weight_grads": lambda kernels: [weight_grad(kernels, dtype=FP32), weight_grad(kernels, 1535, 2047)],
     "activation_grads": lambda kernels: [
         activation_grad(kernels, Activation(*form))
-        for form in (["gelu"], ["gelu_tanh"], ["relu2"], ["gpt_oss", 7, True])
+        for form in (["gelu"], ["gelu_tanh"], ["relu2"], ["relu"], ["gelu_ungated"], ["gpt_oss", 7, True])
     ],
     "sizes_of_one": lambda kernels: [
         run_experts(kernels, DECODE, hidden=1, width=1),

@@ -3,7 +3,9 @@
 import copy
 import functools
 import importlib
+import inspect
 import re
+import textwrap
 import types
 from pathlib import Path
 
@@ -122,9 +124,9 @@ def test_overridden_gates(family):
         ("hy_v4", {"act_fn": nn.GELU()}, Activation("silu", 2.5)),
         ("gpt_oss", {"limit": 0.0}, None),
         ("gpt_oss", {"limit": torch.tensor(1.5)}, None),
-        ("gpt_oss", {"alpha": 1.0}, None),
+        ("gpt_oss", {"alpha": 1.0}, Activation("gpt_oss", 1.5, True, alpha=1.0)),
         ("gpt_oss", {"alpha": nn.Parameter(torch.tensor(1.702))}, None),
-        ("minimax_m3_vl", {"swiglu_alpha": 1.0}, None),
+        ("minimax_m3_vl", {"swiglu_alpha": 2}, Activation("gpt_oss", 2.5, alpha=2)),
     ],
 )
 def test_a_gates_settings_are_honoured(family, settings, expected):
@@ -141,7 +143,7 @@ def test_every_named_activation(family):
         fused |= {name} if fusable_activation(module) else set()
         assert_matches(results(module, "moe_hal", *inputs()), results(module, "eager", *inputs()))
     gelus = {name for name in ACT2FN if name.startswith("gelu")} - {"gelu_10"}
-    assert fused == ({"silu", "swish", *gelus} if module.has_gate else {"relu2"})
+    assert fused == {"silu", "swish", *(gelus if module.has_gate else ("gelu", "gelu_python", "relu", "relu2"))}
 
 
 class DoubledSiLU(nn.SiLU):
@@ -155,6 +157,7 @@ class DoubledSiLU(nn.SiLU):
         (functional.silu, "silu"),
         (functional.gelu, "gelu"),
         (nn.GELU("tanh"), "gelu_tanh"),
+        (functional.relu, None),
         (torch.tanh, None),
         (DoubledSiLU(), None),
     ],
@@ -200,6 +203,47 @@ def test_a_known_gate_that_gains_a_setting_in_a_later_release_is_not_fused():
 
     gate = types.FunctionType(later.__code__, vars(modeling_gpt_oss))
     assert_runs_their_gate(subclassed(experts_of("gpt_oss"), _apply_gate=gate, shift=3.0))
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [
+        ("gpt_oss", "up + 1", "up + 1.001"),
+        ("gpt_oss", "up + 1", "up - 1"),
+        ("gpt_oss", "gate * self.alpha", "gate / self.alpha"),
+        ("gpt_oss", "min=None", "min=-self.limit"),
+        ("gpt_oss", "gate, up =", "up, gate ="),
+        ("gpt_oss", "gate_up[..., ::2], gate_up[..., 1::2]", "gate_up.chunk(2, dim=-1)"),
+        ("deepseek_v4", "self.act_fn(gate) * up", "self.act_fn(up) * gate"),
+        ("deepseek_v4", "self.act_fn(gate) * up", "(self.act_fn(gate) * up).clamp(max=1000)"),
+        ("hy_v4", "F.silu(gate)", "torch.sigmoid(gate)"),
+    ],
+)
+def test_a_known_gate_whose_formula_changes_in_a_later_release_is_not_fused(family, old, new):
+    module = with_gate_of(family)
+    function = type(module)._apply_gate
+    source = textwrap.dedent(inspect.getsource(function))
+    assert old in source
+    for text, fused in ((source, True), (source.replace(old, new), False)):
+        later = {}
+        exec(text, function.__globals__, later)
+        assert (fusable_activation(subclassed(module, **later)) is not None) == fused
+    assert_runs_their_gate(module)
+
+
+def test_a_gate_that_is_first_met_on_fake_tensors_is_fused():
+    module = with_gate_of("gpt_oss")
+    function = type(module)._apply_gate
+    subclassed(module, _apply_gate=types.FunctionType(function.__code__, function.__globals__))
+    with torch._subclasses.FakeTensorMode(), torch.device("meta"):
+        assert fusable_activation(module) == OVERRIDES["gpt_oss"]
+
+
+def test_a_gate_with_another_alpha_compiles_whole():
+    module = with_gate_of("gpt_oss", alpha=0.7)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for module.alpha in (0.7, 1.3):
+        assert_matches(results(module, "moe_hal", *inputs(), run=compiled), results(module, "batched_mm", *inputs()))
 
 
 def test_a_gate_that_returns_fp32():

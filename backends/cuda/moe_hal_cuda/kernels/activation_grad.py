@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_hal.options import Activation
-from moe_hal_cuda.kernels.activations import gated_with_slopes, limit_of, rectify
+from moe_hal_cuda.kernels.activations import Settings, curve, gated_with_slopes, settings_of
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
 from moe_hal_cuda.target import Target, ceil_div
 
@@ -33,8 +33,9 @@ def fused_activation_grad(
         *outputs,
         num_rows,
         width,
-        limit_of(activation),
+        settings_of(activation),
         KIND=activation.kind,
+        GATED=activation.gated,
         INTERLEAVED=activation.interleaved,
     )
 
@@ -49,8 +50,9 @@ def activation_grad_kernel(
     grad_weights: tl.tensor,
     num_rows: tl.tensor,
     width: tl.tensor,
-    limit: tl.tensor,
+    settings: Settings,
     KIND: tl.constexpr,
+    GATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
@@ -61,10 +63,10 @@ def activation_grad_kernel(
         columns = first + tl.arange(0, _COLUMNS)
         inside = real[:, None] & (columns < width)[None, :]
         grad = tl.load(addresses(grad_hidden, rows, columns), inside, 0.0).to(tl.float32)
-        if KIND == "relu2":
-            rectified = rectify(tl.load(addresses(preactivation, rows, columns), inside, 0.0).to(tl.float32))
-            hidden = rectified * rectified
-            tl.store(addresses(grad_preactivation, rows, columns), 2 * rectified * (grad * weight), inside)
+        if not GATED:
+            x = tl.load(addresses(preactivation, rows, columns), inside, 0.0).to(tl.float32)
+            hidden, slope = curve(x, settings, KIND)
+            tl.store(addresses(grad_preactivation, rows, columns), slope * (grad * weight), inside)
         else:
             if INTERLEAVED:
                 pairs = 2 * first + tl.arange(0, 2 * _COLUMNS)
@@ -74,10 +76,11 @@ def activation_grad_kernel(
             else:
                 gate = tl.load(addresses(preactivation, rows, columns), inside, 0.0).to(tl.float32)
                 up = tl.load(addresses(preactivation, rows, width + columns), inside, 0.0).to(tl.float32)
-            hidden, gate_slope, up_slope = gated_with_slopes(gate, up, limit, KIND)
+            hidden, gate_slope, up_slope = gated_with_slopes(gate, up, settings, KIND)
             grad_gate, grad_up = gate_slope * (grad * weight), up_slope * (grad * weight)
-            if limit is not None:
-                grad_gate, grad_up = tl.where(gate > limit, 0.0, grad_gate), tl.where(tl.abs(up) > limit, 0.0, grad_up)
+            if settings.limit is not None:
+                grad_gate = tl.where(gate > settings.limit, 0.0, grad_gate)
+                grad_up = tl.where(tl.abs(up) > settings.limit, 0.0, grad_up)
             if INTERLEAVED:
                 tl.store(addresses(grad_preactivation, rows, pairs), tl.interleave(grad_gate, grad_up), pairs_inside)
             else:

@@ -72,6 +72,7 @@ def load_decoded(
     CONVERTS_FP8: tl.constexpr,
 ) -> tl.tensor:
     """The fp32 [rows, COLUMNS] values, with zeros outside the matrix."""
+    tl.static_assert(FORMAT == "fp8" or FORMAT == "int4" or FORMAT == "mxfp4", "no decoder for this format")
     ROWS: tl.constexpr = rows.shape[0]
     RUNS: tl.constexpr = COLUMNS // SCALE_RUN
     real = (rows < weight.rows)[:, None]

@@ -19,7 +19,7 @@ from moe_hal.backend import Weight
 from moe_hal.options import Activation
 from moe_hal_cuda import tilings
 from moe_hal_cuda.kernels import formats
-from moe_hal_cuda.kernels.activations import gated, limit_of, rectify
+from moe_hal_cuda.kernels.activations import Settings, curve, gated, settings_of
 from moe_hal_cuda.kernels.formats import load_decoded
 from moe_hal_cuda.kernels.schedule import Schedule, read_entry, schedule_runs
 from moe_hal_cuda.kernels.strided import Strided, addresses, addresses_in, stack, strided
@@ -84,7 +84,7 @@ def multiply(
         TensorDescriptor.from_tensor(rows, [tiling.rows, tiling.depth]) if rows_by_tma else strided(rows),
         *(order, top_k, operand, None if bias is None else strided(bias), out, preactivation),
         *(schedule.entries, schedule.capacity, column_tiles, out.shape[1], rows.shape[1], int(zero_tail)),
-        None if activation is None else limit_of(activation),
+        None if activation is None else settings_of(activation),
         ROWS_BY_TMA=rows_by_tma,
         FORM=form,
         UNTRANSPOSED=untransposed,
@@ -137,7 +137,7 @@ def gemm_kernel(
     width: tl.tensor,
     depth: tl.tensor,
     zero_tail: tl.tensor,
-    limit: tl.tensor,
+    settings: Settings,
     ROWS_BY_TMA: tl.constexpr,
     FORM: tl.constexpr,
     UNTRANSPOSED: tl.constexpr,
@@ -204,13 +204,13 @@ def gemm_kernel(
     outputs = columns
     if HALVES:
         up = _with_bias(up, bias, expert, width + columns, inside)
-        result = gated(total, up, limit, KIND)
+        result = gated(total, up, settings, KIND)
     elif INTERLEAVED:
         gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        result = gated(gate, up, limit, KIND)
+        result = gated(gate, up, settings, KIND)
         outputs = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-    elif KIND == "relu2":
-        result = rectify(total) * rectify(total)
+    elif KIND != "none":
+        result = curve(total, settings, KIND)[0]
     else:
         result = total
     # Rounding everything before the first store halves the registers that the stores have to work around.
@@ -249,6 +249,7 @@ def _load_dense(
     elif FORM == "tma_transposed":
         tile = tl.reshape(weight.load([expert, first_term, first_column]), (DEPTH, COLUMNS))
     else:
+        tl.static_assert(FORM == "strided", "no reader for this form of dense weights")
         terms, columns = first_term + tl.arange(0, DEPTH), first_column + tl.arange(0, COLUMNS)
         inside = (terms < depth)[:, None] & (columns < width)[None, :]
         tile = tl.load(addresses_in(weight, expert, terms, columns), inside, 0.0)

@@ -4,6 +4,10 @@
 //     MOE_EXPORT int64_t moe_<kernel>(const <Kernel>Args*, const Launch*)
 // which returns a Status or, having done nothing, the positive number of scratch bytes to call it again with.
 // Every field is 8 bytes wide. The kernels' meaning and their terms are in moe_hal/backend/contract.py.
+//
+// The binding remembers a kernel's answer for each signature. So the scratch size, and whether the kernel declines,
+// must follow from the tensors' shapes, strides, types and alignment, the scalar arguments and the thread count alone:
+// never from the values in a tensor.
 #pragma once
 
 #include <cstdint>
@@ -21,12 +25,27 @@ enum Status : int64_t {
   kOk = 0,
   kBadIndex = -1,  // Only for tensors on the host; a device trips an assertion.
   kFailed = -2,    // The backend's `const char* moe_last_error()` then says why.
+  kDeclined = -3,  // The kernel has written nothing, and the core does this call another way.
 };
 
 enum class DType : int64_t { kFloat32, kBfloat16, kFloat16, kByte, kInt16, kInt32, kInt64 };
 enum class Format : int64_t { kDense, kFp8, kInt4, kMxfp4 };
 enum class Score : int64_t { kSoftmax, kSigmoid, kSqrtSoftplus };
-enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kGptOss, kRelu2 };
+enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kGptOss, kRelu2, kRelu, kGeluUngated, kSiluUngated };
+
+// Switches over formats and activations list every case and have no default, so -Wswitch finds each one that a new
+// case must join. A backend is only sent those that it names in its `Kernels`.
+MOE_INLINE constexpr bool has_nibbles(Format format) {
+  switch (format) {
+    case Format::kDense:
+    case Format::kFp8:
+      return false;
+    case Format::kInt4:
+    case Format::kMxfp4:
+      return true;
+  }
+  __builtin_unreachable();
+}
 
 MOE_INLINE constexpr int64_t bytes_of(DType dtype) {
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
@@ -61,7 +80,7 @@ struct Weight {
   Tensor data, scale, zeros;
   int64_t block_rows, block_columns, parts;
 
-  MOE_INLINE bool has_nibbles() const { return format == Format::kInt4 || format == Format::kMxfp4; }
+  MOE_INLINE bool has_nibbles() const { return moe::has_nibbles(format); }
   MOE_INLINE int64_t experts() const { return data.size[0]; }
   MOE_INLINE int64_t rows() const { return data.size[1]; }
   MOE_INLINE int64_t columns() const { return has_nibbles() ? 2 * data.size[2] : data.size[2]; }
@@ -71,8 +90,23 @@ struct Activation {
   ActivationKind kind;
   double clamp;  // Infinity for none.
   int64_t interleaved;
+  double alpha, beta;  // Of kGptOss.
 
-  MOE_INLINE bool gated() const { return kind != ActivationKind::kRelu2; }
+  MOE_INLINE bool gated() const {
+    switch (kind) {
+      case ActivationKind::kSilu:
+      case ActivationKind::kGelu:
+      case ActivationKind::kGeluTanh:
+      case ActivationKind::kGptOss:
+        return true;
+      case ActivationKind::kRelu2:
+      case ActivationKind::kRelu:
+      case ActivationKind::kGeluUngated:
+      case ActivationKind::kSiluUngated:
+        return false;
+    }
+    __builtin_unreachable();
+  }
 };
 
 struct Launch {

@@ -18,27 +18,32 @@ class Activations {
   };
 
   MOE_INLINE explicit Activations(const Activation& activation)
-      : limit_(Value{} + static_cast<float>(activation.clamp)), kind_(activation.kind) {}
+      : limit_(Value{} + static_cast<float>(activation.clamp)),
+        kind_(activation.kind),
+        alpha_(static_cast<float>(activation.alpha)),
+        beta_(static_cast<float>(activation.beta)),
+        gated_(activation.gated()) {}
 
   MOE_INLINE static Value sigmoid(Value x) { return 1.0f / (1.0f + Math::exp(-x)); }
 
   // An activation with no gate reads `gate` alone.
   MOE_INLINE Value operator()(Value gate, Value up) const {
-    if (kind_ == ActivationKind::kRelu2) return relu(gate) * relu(gate);
-    gate = clamp_gate(gate);
-    return gate * share(gate) * clamp_up(up);
+    const Value value = curve(clamp_gate(gate)).value;
+    return gated_ ? value * clamp_up(up) : value;
   }
 
   MOE_INLINE WithSlopes with_slopes(Value raw_gate, Value raw_up) const {
-    if (kind_ == ActivationKind::kRelu2) return {relu(raw_gate) * relu(raw_gate), 2.0f * relu(raw_gate), Value{}};
-    const Value gate = clamp_gate(raw_gate), up = clamp_up(raw_up), passed = share(gate);
-    const Value by_gate = (passed + gate * share_slope(gate, passed)) * up;
-    const Value up_size = raw_up < 0.0f ? -raw_up : raw_up;
-    return {gate * passed * up, raw_gate > limit_ ? Value{} : by_gate, up_size > limit_ ? Value{} : gate * passed};
+    const Point point = curve(clamp_gate(raw_gate));
+    if (!gated_) return {point.value, point.slope, Value{}};
+    const Value up = clamp_up(raw_up), up_size = raw_up < 0.0f ? -raw_up : raw_up;
+    return {point.value * up, raw_gate > limit_ ? Value{} : point.slope * up, up_size > limit_ ? Value{} : point.value};
   }
 
  private:
-  static constexpr float kGptOssAlpha = 1.702f;
+  struct Point {
+    Value value, slope;
+  };
+
   static constexpr float kSqrtHalf = 0.70710678f;
   static constexpr float kNormalPeak = 0.39894228f;  // 1 / sqrt(2 pi)
   // (1 + tanh(u)) / 2 is sigmoid(2u), so these are twice the constants of GELU's usual form.
@@ -50,25 +55,43 @@ class Activations {
   MOE_INLINE Value clamp_up(Value up) const {
     up = up > limit_ ? limit_ : up;
     up = up < -limit_ ? -limit_ : up;
-    return kind_ == ActivationKind::kGptOss ? up + 1.0f : up;
+    return kind_ == ActivationKind::kGptOss ? up + beta_ : up;
   }
 
-  // Every gate function is x times a share between 0 and 1.
-  MOE_INLINE Value share(Value x) const {
-    if (kind_ == ActivationKind::kGelu) return 0.5f * Math::erfc(x * -kSqrtHalf);
-    if (kind_ == ActivationKind::kGeluTanh) x = x * (kTanhLinear + kTanhCubic * x * x);
-    return sigmoid(kind_ == ActivationKind::kGptOss ? x * kGptOssAlpha : x);
-  }
-
-  MOE_INLINE Value share_slope(Value x, Value passed) const {
-    if (kind_ == ActivationKind::kGelu) return kNormalPeak * Math::exp(-0.5f * x * x);
-    const Value slope = passed * (1.0f - passed);
-    if (kind_ == ActivationKind::kGeluTanh) return slope * (kTanhLinear + 3.0f * kTanhCubic * x * x);
-    return kind_ == ActivationKind::kGptOss ? slope * kGptOssAlpha : slope;
+  // The function of the gate, or of the only input. The compiler drops a slope that is not used.
+  MOE_INLINE Point curve(Value x) const {
+    // Most are x * sigmoid(inner). They share that code, which keeps GPU kernels small.
+    Value inner = x, inner_slope = Value{} + 1.0f;
+    switch (kind_) {
+      case ActivationKind::kRelu:
+        return {relu(x), x <= 0.0f ? Value{} : Value{} + 1.0f};
+      case ActivationKind::kRelu2:
+        return {relu(x) * relu(x), 2.0f * relu(x)};
+      case ActivationKind::kGelu:
+      case ActivationKind::kGeluUngated: {
+        const Value share = 0.5f * Math::erfc(x * -kSqrtHalf);
+        return {x * share, share + x * (kNormalPeak * Math::exp(-0.5f * x * x))};
+      }
+      case ActivationKind::kSilu:
+      case ActivationKind::kSiluUngated:
+        break;
+      case ActivationKind::kGeluTanh:
+        inner = x * (kTanhLinear + kTanhCubic * x * x);
+        inner_slope = kTanhLinear + 3.0f * kTanhCubic * x * x;
+        break;
+      case ActivationKind::kGptOss:
+        inner = x * alpha_;
+        inner_slope = Value{} + alpha_;
+        break;
+    }
+    const Value share = sigmoid(inner);
+    return {x * share, share + x * (share * (1.0f - share) * inner_slope)};
   }
 
   Value limit_;
   ActivationKind kind_;
+  float alpha_, beta_;
+  bool gated_;
 };
 
 }  // namespace moe

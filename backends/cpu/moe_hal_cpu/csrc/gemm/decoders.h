@@ -1,9 +1,10 @@
 // A weight format is one decoder. It turns a vector of raw words into the operands of `kSteps` steps, exactly and
 // unscaled: the true code is kUnit times what `step` gives. The GEMM applies scales to a group's sum.
-// `as_fp16` gives the same operands from 16 bits of codes, for gemm/feeds.h.
+// `as_fp16` gives the same operands from 16 bits of codes, for gemm/packers.h.
 #pragma once
 
 #include <array>
+#include <cstdlib>
 #include <type_traits>
 #include <utility>
 
@@ -45,7 +46,7 @@ struct Fp16 : Decoder<2> {
   }
 };
 
-// With a zero put atop its exponent, an e4m3 code is the fp16 for 1/256 of its value, subnormals included.
+// With a zero bit inserted above its exponent, an e4m3 code is the fp16 for 1/256 of its value, subnormals included.
 struct Fp8 : Decoder<4, 256> {
   template <int kStep>
   MOE_INLINE static Words as_fp16(Words shorts) {
@@ -60,7 +61,7 @@ struct Fp8 : Decoder<4, 256> {
   }
 };
 
-#ifdef MOE_FEEDS_FP16
+#ifdef MOE_PACKS_FP16
 // The same fp16, in fewer instructions, for codes that are not NaN.
 struct FiniteFp8 {
   template <int kStep>
@@ -98,7 +99,7 @@ constexpr uint8_t fp16_top_byte(float value) {
 // A format with 16 values, `Values::kValues`.
 template <class Values>
 struct NibbleDecoder : Decoder<8> {
-#ifdef MOE_FEEDS_FP16
+#ifdef MOE_PACKS_FP16
   template <int kStep>
   MOE_INLINE static Words as_fp16(Words shorts) {
     static constexpr auto kTable = [] {
@@ -212,9 +213,17 @@ MOE_INLINE void with_dense_decoder(DType dtype, Body body) {
 // Calls body(decoder) with the decoder that gives fp32 operands for a quantised format.
 template <class Body>
 MOE_INLINE auto with_code_decoder(Format format, bool has_zeros, Body body) {
-  if (format == Format::kFp8) return body(Fp8{});
-  if (format == Format::kMxfp4) return body(Mxfp4{});
-  return has_zeros ? body(Int4WithZeros{}) : body(Int4{});
+  switch (format) {
+    case Format::kFp8:
+      return body(Fp8{});
+    case Format::kInt4:
+      return has_zeros ? body(Int4WithZeros{}) : body(Int4{});
+    case Format::kMxfp4:
+      return body(Mxfp4{});
+    case Format::kDense:
+      break;
+  }
+  std::abort();
 }
 
 template <class Body, int... kIndices>

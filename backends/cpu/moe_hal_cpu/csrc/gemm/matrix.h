@@ -1,4 +1,4 @@
-// One expert's weights, where they lie.
+// A view of one expert's weights, in the caller's memory.
 #pragma once
 
 #include <utility>
@@ -76,9 +76,7 @@ struct Matrix {
 
   bool quantized() const { return format != Format::kDense; }
   int64_t depth() const { return sums_down_columns ? rows : columns; }
-  int64_t element_bits() const {
-    return format == Format::kInt4 || format == Format::kMxfp4 ? 4 : 8 * bytes_of(data.dtype);
-  }
+  int64_t element_bits() const { return has_nibbles(format) ? 4 : 8 * bytes_of(data.dtype); }
   // The bytes that `count` neighbours in a contiguous row take.
   int64_t bytes_for(int64_t count) const { return count * element_bits() / 8; }
 
@@ -105,11 +103,20 @@ struct Matrix {
   // The values of `count` elements of a row, scaled, as fp32. It is right for any layout, and quick for the usual ones.
   void read_values(int64_t row, int64_t column, int64_t count, float* to) const;
 
-  // Zero points, or for mxfp4 exponents, of which 0 gives a subnormal and 255 NaN.
+  // The values of one-byte scales or zero points.
   MOE_INLINE Floats widen_bytes(Words bytes) const {
-    if (format != Format::kMxfp4) return to_floats(Ints(bytes));
-    const Words bits = bytes << 23;
-    return Floats(((bytes + 1) & 0xFE) == 0 ? bits | 0x400000 : bits);
+    switch (format) {
+      case Format::kInt4:
+        return to_floats(Ints(bytes));
+      case Format::kMxfp4: {  // Exponents, of which 0 gives a subnormal and 255 NaN.
+        const Words bits = bytes << 23;
+        return Floats(((bytes + 1) & 0xFE) == 0 ? bits | 0x400000 : bits);
+      }
+      case Format::kDense:
+      case Format::kFp8:
+        break;  // They have neither.
+    }
+    __builtin_unreachable();
   }
 };
 

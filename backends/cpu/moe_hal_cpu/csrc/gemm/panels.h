@@ -1,4 +1,4 @@
-// Laying a block of weights out as a panel: kTileVectors vectors for each word of depth, one lane to a column.
+// Packing a block of weights into a panel: kTileVectors vectors for each word of depth, one lane to a column.
 #pragma once
 
 #include <algorithm>
@@ -38,14 +38,15 @@ constexpr int64_t transposing_ticks(int64_t bytes) { return kTileVectors * bytes
 
 // Transposes and decodes the words of up to kTileColumns rows, `bytes` of each.
 template <class Codes>
-void transpose_words(const char* from, int64_t stride, int64_t rows, int64_t bytes, Words* panel, Prefetcher& ahead) {
+void transpose_words(const char* from, int64_t stride, int64_t rows, int64_t bytes, Words* panel,
+                     Prefetcher& prefetcher) {
   constexpr int kSquareVectors = kLanes * Codes::kSteps * kTileVectors;
   for (int v = 0; v < kTileVectors; v++, rows -= kLanes) {
     const char* square = rows > 0 ? from + v * kLanes * stride : from;
     const char *const end = square + bytes, *const whole_end = square + (rows < kLanes ? 0 : bytes & -kCacheLine);
     Words* to = panel + v;
     while (square < whole_end) {
-      ahead.tick();
+      prefetcher.tick();
       MOE_UNROLL
       for (int i = 0; i < kCacheLine / kVectorBytes; i++, square += kVectorBytes, to += kSquareVectors) {
         transpose_square<Codes>(square, stride, to);
@@ -84,7 +85,7 @@ MOE_INLINE void write_words(Line from, int64_t count, uint32_t* words) {
 // A decoded panel from a matrix that is summed along its rows, in any layout. `spare` has room for a panel.
 template <class Math>
 void gather_along_rows(const Matrix& matrix, Range columns, Range depth, Words* panel, Words* spare,
-                       Prefetcher& ahead) {
+                       Prefetcher& prefetcher) {
   uint32_t* const words = reinterpret_cast<uint32_t*>(spare);
   for (int64_t i = 0; i < columns.size(); i++) {
     float values[kBlockSteps * Math::kValues];
@@ -92,7 +93,7 @@ void gather_along_rows(const Matrix& matrix, Range columns, Range depth, Words* 
     write_words<Math>(Line::of_floats(values), depth.size(), words + i * kBlockSteps);
   }
   const int64_t steps = round_up(ceil_div(depth.size(), Math::kValues), std::max(kLanes, kChunkSteps));
-  transpose_words<Plain>(reinterpret_cast<char*>(words), 4 * kBlockSteps, columns.size(), 4 * steps, panel, ahead);
+  transpose_words<Plain>(reinterpret_cast<char*>(words), 4 * kBlockSteps, columns.size(), 4 * steps, panel, prefetcher);
 }
 
 // One step's operands, from read(i, v): vector v of the step's i-th row, as fp32.
@@ -111,9 +112,9 @@ MOE_INLINE void write_step(Words* to, Read read) {
 }
 
 template <class Math, DType kDType>
-void copy_whole_steps(const char* from, int64_t stride, int64_t steps, Words* panel, Prefetcher& ahead) {
+void copy_whole_steps(const char* from, int64_t stride, int64_t steps, Words* panel, Prefetcher& prefetcher) {
   for (int64_t step = 0; step < steps; step++, from += Math::kValues * stride) {
-    if (step % kChunkSteps == 0) ahead.tick();
+    if (step % kChunkSteps == 0) prefetcher.tick();
     write_step<Math, true>(panel + step * kTileVectors, [&](int i, int v) __attribute__((always_inline)) {
       return Line::read_vector(kDType, from + i * stride + v * kLanes * bytes_of(kDType));
     });
@@ -122,17 +123,17 @@ void copy_whole_steps(const char* from, int64_t stride, int64_t steps, Words* pa
 
 // A decoded panel from a matrix that is summed down its columns. Scales vary with depth, so they are applied here.
 template <class Math>
-void gather_down_columns(const Matrix& matrix, Range columns, Range depth, Words* panel, Prefetcher& ahead) {
+void gather_down_columns(const Matrix& matrix, Range columns, Range depth, Words* panel, Prefetcher& prefetcher) {
   int64_t step = 0;
   if (!matrix.quantized() && matrix.data.has_contiguous_rows() && columns.size() == kTileColumns) {
     step = depth.size() / Math::kValues;
     with_float_dtype(matrix.data.dtype, [&](auto dtype) {
       copy_whole_steps<Math, dtype>(matrix.data.at(depth.begin, columns.begin), matrix.data.row_stride, step, panel,
-                                    ahead);
+                                    prefetcher);
     });
   }
   for (; step * Math::kValues < depth.size(); step++) {
-    if (step % kChunkSteps == 0) ahead.tick();
+    if (step % kChunkSteps == 0) prefetcher.tick();
     Floats values[Math::kValues][kTileVectors] = {};
     for (int64_t i = 0, row = depth.begin + step * Math::kValues; i < Math::kValues && row < depth.end; i++, row++) {
       matrix.read_values(row, columns.begin, columns.size(), reinterpret_cast<float*>(values[i]));

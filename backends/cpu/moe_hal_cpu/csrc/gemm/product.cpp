@@ -1,10 +1,11 @@
 #include "gemm/product.h"
 
+#include "gemm/microkernel.h"
 #include "gemm/panels.h"
 #include "gemm/stream_codes.h"
 #include "gemm/stream_dense.h"
-#include "gemm/stream_down.h"
-#include "gemm/tile.h"
+#include "gemm/stream_transposed.h"
+#include "gemm/summation.h"
 #include "gemm/workspace.h"
 
 namespace moe::cpu {
@@ -20,7 +21,7 @@ int64_t slab_depth(const Matrix& matrix) {
 }
 
 template <class Math>
-void queue_slab(const Strip& strip, int64_t first, Prefetcher& ahead) {
+void queue_slab(const Strip& strip, int64_t first, Prefetcher& prefetcher) {
   const Matrix& matrix = strip.matrix;
   if (!matrix.data.has_contiguous_rows()) return;
   const Range depth{first, std::min(first + slab_depth<Math>(matrix), matrix.depth())};
@@ -30,43 +31,33 @@ void queue_slab(const Strip& strip, int64_t first, Prefetcher& ahead) {
   for (const Grid* grid : {&matrix.scale, &matrix.zeros}) {
     if (!grid->data || matrix.block_rows != 1 || !grid->has_contiguous_rows()) continue;
     const int64_t group = columns.begin / matrix.block_columns, groups = ceil_div(columns.end, matrix.block_columns);
-    ahead.add(grid->at(rows.begin, group), (groups - group) * grid->column_stride, rows.size(), grid->row_stride);
+    prefetcher.add(grid->at(rows.begin, group), (groups - group) * grid->column_stride, rows.size(), grid->row_stride);
   }
-  ahead.add(matrix.data.at(rows.begin, 0) + matrix.bytes_for(columns.begin), matrix.bytes_for(columns.size()),
-            rows.size(), matrix.data.row_stride);
-}
-
-// Whether the weights can be read as raw words along their rows, with scales that apply to whole chains of steps.
-template <class Math>
-bool reads_words(const Matrix& matrix) {
-  constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
-  if (matrix.sums_down_columns || !matrix.data.has_contiguous_rows()) return false;
-  const int64_t group = matrix.block_columns;
-  if (!matrix.quantized() || group >= matrix.columns) return true;
-  return group % kBlockDepth == 0 || (group % (kChunkSteps * Math::kValues) == 0 && kBlockDepth % group == 0);
+  prefetcher.add(matrix.data.at(rows.begin, 0) + matrix.bytes_for(columns.begin), matrix.bytes_for(columns.size()),
+                 rows.size(), matrix.data.row_stride);
 }
 
 using Streamer = void (*)(Workspace&, int rows, const Strip&, const Strip* next, Sums);
 
-// Null if panels serve better.
+// The streaming kernel for this call, or null if panels are quicker.
 template <class Math>
 Streamer streamer_for(const Matrix& matrix, int rows, int64_t columns) {
-  if (suits_stream_down(matrix, rows, columns)) return stream_down<Math>;
-  if (!reads_words<Math>(matrix)) return nullptr;
+  if (suits_stream_transposed(matrix, rows, columns)) return stream_transposed<Math>;
+  if (!can_read_words<Math>(matrix)) return nullptr;
   if (suits_stream_codes(matrix, rows, columns)) return stream_codes<Math>;
   return suits_stream_dense(matrix, rows, columns) ? stream_dense<Math> : nullptr;
 }
 
 // One call of Product::multiply that goes through panels.
 template <class Math>
-class Multiplication {
+class PanelGemm {
  public:
-  Multiplication(Workspace& space, int rows, const Strip& strip, const Strip* next, Sums sums)
+  PanelGemm(Workspace& space, int rows, const Strip& strip, const Strip* next, Sums sums)
       : space_(space), rows_(rows), matrix_(strip.matrix), strip_(strip), next_(next), sums_(sums) {}
 
   void run() {
     std::fill_n(space_.groups.scales, kTileVectors, splat(1));
-    if (!reads_words<Math>(matrix_)) return run_gathered();
+    if (!can_read_words<Math>(matrix_)) return run_gathered();
     if (matrix_.quantized()) {
       return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
     }
@@ -75,36 +66,36 @@ class Multiplication {
 
  private:
   static constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
-  static constexpr int64_t kDenseDepth = kDenseSteps * Math::kValues;
+  static constexpr int64_t kDenseDepth = kDenseSegmentSteps * Math::kValues;
   static constexpr int kManyRows = 8 * Math::kValues;
   static constexpr int64_t kChunkDepth = kChunkSteps * Math::kValues;
 
-  // Prefetches hold up the loads that fill a panel. With many rows, multiplying alone leaves them enough time.
-  Prefetcher& while_packing() { return rows_ < kManyRows ? ahead_ : idle_; }
+  // Prefetches compete with the loads that pack a panel. With many rows, there is time for them all while multiplying.
+  Prefetcher& while_packing() { return rows_ < kManyRows ? prefetcher_ : idle_; }
 
   template <class Single>
   void run_quantized(Single) {
     using Codes = DecoderFor<Math, Single>;
     const int64_t ticks = transposing_ticks(4 * kBlockSteps / Codes::kSteps) + kBlockChunks;
-    for_blocks<kBlockDepth>(ticks, [&](Range tile, Range depth, Block block) {
+    for_blocks<kBlockDepth>(ticks, [&](Range tile, Range depth, DepthBlock block) {
       transpose<Plain, Codes>(tile, depth, space_.spare);
       attach_scales(tile, depth, Codes::kUnit, block);
-      decode_panel<Codes>(block, space_.spare, space_.panel, ahead_);
-      multiply_block<Math>(block, rows_, ahead_);
+      decode_panel<Codes>(block, space_.spare, space_.panel, prefetcher_);
+      multiply_block<Math>(block, rows_, prefetcher_);
     });
   }
 
-  // With no scales to wait for, a panel is decoded on its way in.
+  // Dense weights have no zero points to look up first, so they are decoded as they are transposed.
   template <class Codes>
   void run_dense(Codes) {
     for_blocks<kDenseDepth>(transposing_ticks(4 * kBlockSteps / Codes::kSteps),
-                            [&](Range tile, Range depth, Block block) {
+                            [&](Range tile, Range depth, DepthBlock block) {
                               transpose<Codes, Plain>(tile, depth, space_.panel);
-                              multiply_block<Math>(block, rows_, ahead_);
+                              multiply_block<Math>(block, rows_, prefetcher_);
                             });
   }
 
-  // Fills a panel with whole chunks. One of the two decoders is Plain: `Now` decodes on the way in, `Later` in use.
+  // Fills a panel with whole chunks. One of the two decoders is Plain: `Now` decodes here, `Later` in decode_panel.
   template <class Now, class Later>
   MOE_INLINE void transpose(Range tile, Range depth, Words* panel) {
     const int64_t bytes = matrix_.bytes_for(depth.size());
@@ -116,17 +107,17 @@ class Multiplication {
   }
 
   void run_gathered() {
-    for_blocks<kDenseDepth>(kBlockChunks, [&](Range tile, Range depth, const Block& block) {
+    for_blocks<kDenseDepth>(kBlockChunks, [&](Range tile, Range depth, const DepthBlock& block) {
       if (matrix_.sums_down_columns) {
         gather_down_columns<Math>(matrix_, tile, depth, space_.panel, while_packing());
       } else {
         gather_along_rows<Math>(matrix_, tile, depth, space_.panel, space_.spare, while_packing());
       }
-      multiply_block<Math>(block, rows_, ahead_);
+      multiply_block<Math>(block, rows_, prefetcher_);
     });
   }
 
-  void attach_scales(Range tile, Range depth, float unit, Block& block) {
+  void attach_scales(Range tile, Range depth, float unit, DepthBlock& block) {
     const int64_t size = matrix_.block_columns, group = depth.begin / size, batch = group - group % kBatchGroups;
     if (tile.begin != scaled_tile_ || batch != scaled_batch_) {
       const Range groups{batch, std::min(batch + kBatchGroups, ceil_div(matrix_.columns, size))};
@@ -135,7 +126,6 @@ class Multiplication {
     }
     block.scales += (group - batch) * kTileVectors;
     block.zeros += (group - batch) * kTileVectors;
-    if (size < depth.size()) block.group_chunks = static_cast<int>(size / kChunkDepth);
   }
 
   // Calls body(tile, depth, block) for every kDepth of each tile, in rising depth. `packing_ticks` is how often the
@@ -144,25 +134,26 @@ class Multiplication {
   MOE_INLINE void for_blocks(int64_t packing_ticks, Body body) {
     const int64_t total = matrix_.depth(), slab_size = slab_depth<Math>(matrix_);
     const int64_t block_ticks = (rows_ < kManyRows) * packing_ticks + ticks_per_chunk(rows_) * kBlockChunks;
+    const int segment_chunks = segment_steps<Math>(matrix_) / kChunkSteps;
     const Range columns = strip_.columns;
     for (int64_t slab = 0; slab < total; slab += slab_size) {
       const int64_t slab_end = std::min(slab + slab_size, total);
-      ahead_ = {};
+      prefetcher_ = {};
       if (slab_end < total) {
-        queue_slab<Math>(strip_, slab_end, ahead_);
+        queue_slab<Math>(strip_, slab_end, prefetcher_);
       } else if (next_) {
-        queue_slab<Math>(*next_, 0, ahead_);
+        queue_slab<Math>(*next_, 0, prefetcher_);
       }
-      ahead_.pace(ceil_div(columns.size(), kTileColumns) * ceil_div(block_ticks * (slab_end - slab), kBlockDepth));
+      prefetcher_.pace(ceil_div(columns.size(), kTileColumns) * ceil_div(block_ticks * (slab_end - slab), kBlockDepth));
 
       for (int64_t column = columns.begin; column < columns.end; column += kTileColumns) {
         for (int64_t first = slab; first < slab_end; first += kDepth) {
           const Range depth{first, std::min(first + kDepth, total)};
           const int chunks = static_cast<int>(ceil_div(depth.size(), kChunkDepth));
           body(Range{column, std::min(column + kTileColumns, columns.end)}, depth,
-               Block{space_.staged(first / kBlockDepth, rows_) + first % kBlockDepth / Math::kValues, space_.panel,
-                     chunks, chunks, space_.groups.scales, space_.groups.zeros, sums_.data + (column - columns.begin),
-                     sums_.stride, first == 0});
+               DepthBlock{space_.packed_input(first / kBlockDepth, rows_) + first % kBlockDepth / Math::kValues,
+                          space_.panel, chunks, segment_chunks, space_.groups.scales, space_.groups.zeros,
+                          sums_.data + (column - columns.begin), sums_.stride, first == 0});
         }
       }
     }
@@ -174,20 +165,20 @@ class Multiplication {
   const Strip& strip_;
   const Strip* const next_;
   const Sums sums_;
-  Prefetcher ahead_, idle_;
+  Prefetcher prefetcher_, idle_;
   int64_t scaled_tile_ = -1, scaled_batch_ = -1;
 };
 
-// Makes panels of the strip, and turns them back so that each column becomes a staged row.
+// Packs the strip's columns as input rows, by packing them into panels and transposing those.
 template <class Math>
-void stage_through_panels(Workspace& space, const Strip& strip) {
+void pack_through_panels(Workspace& space, const Strip& strip) {
   constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
   const int rows = static_cast<int>(strip.columns.size());
   Prefetcher idle;
   for (int64_t first = 0; first < strip.matrix.depth(); first += kBlockDepth) {
     const Range depth{first, std::min(first + kBlockDepth, strip.matrix.depth())};
     const int64_t steps = round_up(ceil_div(depth.size(), Math::kValues), kChunkSteps);
-    Words* const staged = reinterpret_cast<Words*>(space.staged(first / kBlockDepth, rows));
+    Words* const packed = reinterpret_cast<Words*>(space.packed_input(first / kBlockDepth, rows));
     for (int row = 0; row < rows; row += kTileColumns) {
       const Range tile{strip.columns.begin + row,
                        std::min(strip.columns.begin + row + kTileColumns, strip.columns.end)};
@@ -196,13 +187,13 @@ void stage_through_panels(Workspace& space, const Strip& strip) {
       for (int v = 0; v * kLanes < tile.size(); v++) {
         for (int64_t step = 0; step < steps; step += kLanes) {
           load_transposed(reinterpret_cast<char*>(space.panel + step * kTileVectors + v), kTileVectors * kVectorBytes,
-                          staged + ((row + v * kLanes) * kBlockSteps + step) / kLanes, kBlockSteps / kLanes);
+                          packed + ((row + v * kLanes) * kBlockSteps + step) / kLanes, kBlockSteps / kLanes);
         }
       }
     }
-    // Panels stop at the last chunk, but streamed codes read on to the end of the chain.
+    // gemm/stream_codes.h reads to the end of the last segment, so the rest of the block must be zeros.
     for (int row = 0; rows <= kMostCodeRows && row < rows; row++) {
-      std::fill_n(space.staged(first / kBlockDepth, rows) + row * kBlockSteps + steps, kBlockSteps - steps, 0);
+      std::fill_n(space.packed_input(first / kBlockDepth, rows) + row * kBlockSteps + steps, kBlockSteps - steps, 0);
     }
   }
 }
@@ -220,10 +211,10 @@ bool Product::prefers_wide_strips(const Matrix& matrix, int rows) const {
          with_math(dtype_, [&](auto math) { return streamer_for<decltype(math)>(matrix, rows, kTileColumns); });
 }
 
-void Product::stage_row(int row, Line values, Line upcoming) {
+void Product::pack_row(int row, Line values, Line upcoming) {
   with_math(dtype_, [&](auto math) {
     constexpr int64_t kBlockDepth = kBlockSteps * math.kValues;
-    uint32_t* to = workspace_at(workspace_).staged(0, rows_) + row * kBlockSteps;
+    uint32_t* to = workspace_at(workspace_).packed_input(0, rows_) + row * kBlockSteps;
     for (int64_t first = 0; first < depth_; first += kBlockDepth, to += rows_ * kBlockSteps) {
       const int64_t count = std::min(kBlockDepth, depth_ - first);
       // Rows lie far apart, and streaming the weights has pushed them out of the cache.
@@ -236,11 +227,11 @@ void Product::stage_row(int row, Line values, Line upcoming) {
   });
 }
 
-void Product::stage_columns(const Strip& strip) {
+void Product::pack_columns(const Strip& strip) {
   if (strip.matrix.sums_down_columns) {
-    return with_math(dtype_, [&](auto math) { stage_through_panels<decltype(math)>(workspace_at(workspace_), strip); });
+    return with_math(dtype_, [&](auto math) { pack_through_panels<decltype(math)>(workspace_at(workspace_), strip); });
   }
-  stage_rows([&](int row) { return strip.matrix.data.row(strip.columns.begin + row); });
+  pack_rows([&](int row) { return strip.matrix.data.row(strip.columns.begin + row); });
 }
 
 void Product::multiply(const Strip& strip, const Strip* next, Sums sums) const {
@@ -250,7 +241,7 @@ void Product::multiply(const Strip& strip, const Strip* next, Sums sums) const {
     if (const Streamer stream = streamer_for<Math>(strip.matrix, rows_, strip.columns.size())) {
       return stream(space, rows_, strip, next, sums);
     }
-    Multiplication<Math>(space, rows_, strip, next, sums).run();
+    PanelGemm<Math>(space, rows_, strip, next, sums).run();
   });
 }
 

@@ -1,4 +1,4 @@
-// One thread's GEMM: stage some input rows once, then multiply them by any columns of a matrix.
+// One thread's GEMM: pack some input rows once, then multiply them by any columns of a matrix.
 #pragma once
 
 #include "gemm/matrix.h"
@@ -26,24 +26,24 @@ class Product {
 
   Product(DType dtype, Words* workspace) : dtype_(dtype), workspace_(workspace) {}
 
-  // Panels that sum along rows take one tile at a time. Other ways need a wide strip to have long runs of memory.
+  // Whether the kernel needs a wide strip to read long runs of memory. If not, it is given one tile at a time.
   bool prefers_wide_strips(const Matrix& matrix, int rows) const;
 
-  // Starts a new set of input rows. Then call `stage_rows` or `stage_columns`.
+  // Starts a new set of input rows. Then call `pack_rows` or `pack_columns`.
   void reset(int64_t rows, int64_t depth) { rows_ = static_cast<int>(rows), depth_ = depth; }
   // line_of(row) is each input row.
   template <class LineOf>
-  void stage_rows(LineOf line_of) {
-    for (int row = 0; row < rows_; row++) stage_row(row, line_of(row), line_of(std::min(row + 2, rows_ - 1)));
+  void pack_rows(LineOf line_of) {
+    for (int row = 0; row < rows_; row++) pack_row(row, line_of(row), line_of(std::min(row + 2, rows_ - 1)));
   }
   // The input rows are the output columns of `strip`.
-  void stage_columns(const Strip& strip);
+  void pack_columns(const Strip& strip);
 
-  // Writes the staged rows times `strip`. `next`, if given, is fetched into the cache meanwhile.
+  // Writes the packed rows times `strip`. `next`, if given, is fetched into the cache meanwhile.
   void multiply(const Strip& strip, const Strip* next, Sums sums) const;
 
  private:
-  void stage_row(int row, Line values, Line upcoming);
+  void pack_row(int row, Line values, Line upcoming);
 
   DType dtype_;
   Words* workspace_;

@@ -3,7 +3,7 @@
 namespace moe::cpu {
 namespace {
 
-struct Gathering {
+struct ScalePacker {
   const Matrix& matrix;
   const Grid& grid;
   Range columns, groups;
@@ -73,8 +73,8 @@ struct Gathering {
 }  // namespace
 
 void GroupScales::gather(const Matrix& matrix, Range columns, Range groups, int vectors, float unit) {
-  Gathering{matrix, matrix.scale, columns, groups, vectors, scales}.run(unit);
-  if (matrix.zeros.data) Gathering{matrix, matrix.zeros, columns, groups, vectors, zeros}.run(1);
+  ScalePacker{matrix, matrix.scale, columns, groups, vectors, scales}.run(unit);
+  if (matrix.zeros.data) ScalePacker{matrix, matrix.zeros, columns, groups, vectors, zeros}.run(1);
 }
 
 }  // namespace moe::cpu

@@ -1,4 +1,4 @@
-// Laying scales and zero points out as a panel is: some vectors for each group, one lane to a column.
+// Packing scales and zero points in the layout of a panel: some vectors for each group, one lane to a column.
 #pragma once
 
 #include "gemm/matrix.h"

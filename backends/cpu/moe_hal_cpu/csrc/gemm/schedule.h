@@ -1,13 +1,13 @@
 // Sharing a grouped GEMM among threads.
 //
-// Each expert's rows are cut into *pieces*, and threads claim runs of a piece's column tiles. A thread works one
+// Each expert's rows are cut into row blocks, and threads claim runs of a row block's column tiles. A thread works one
 // strip behind what it has claimed, so that it always knows which weights to prefetch.
 //
-// A kernel describes itself as a `Problem`:
-//   Matrix matrix(piece)                   its second factor
-//   void stage(piece, product)             gives the product its input rows
-//   int64_t twin_offset()                  if not 0, every strip comes with a twin this many columns on (gate and up)
-//   void finish(piece, columns, sums, twin_sums)
+// An operator describes itself as a `Problem`:
+//   Matrix matrix(block)                   its weights
+//   void pack_input(block, product)        gives the product its input rows
+//   int64_t paired_offset()                if not 0, each strip is paired with the one this many columns on (gate, up)
+//   void epilogue(block, columns, sums, paired_sums)
 #pragma once
 
 #include <optional>
@@ -16,56 +16,60 @@
 
 namespace moe::cpu {
 
-struct Piece {
+struct RowBlock {
   int32_t expert, first_row, rows;
 };
 
-// The most rows in a piece: enough to repay laying out the panels, but with a bound on the staged bytes.
-inline int64_t piece_limit(DType dtype, int64_t depth) {
-  constexpr int64_t kMostRows = 192, kMostStagedBytes = 8 << 20;
-  const int64_t fitting = kMostStagedBytes / (4 * padded_steps(dtype, depth)) / kTileRows * kTileRows;
-  return std::clamp<int64_t>(fitting, kTileRows, kMostRows);
+// Enough to repay packing the panels.
+constexpr int64_t kMostBlockRows = 192;
+
+// The most rows in a row block of this depth. Deep rows come in smaller blocks, to bound the packed bytes.
+inline int64_t row_block_limit(DType dtype, int64_t depth) {
+  constexpr int64_t kMostPackedBytes = 8 << 20;
+  const int64_t fitting = kMostPackedBytes / (4 * padded_steps(dtype, depth)) / kTileRows * kTileRows;
+  return std::clamp<int64_t>(fitting, kTileRows, kMostBlockRows);
 }
 
-class Pieces {
+class RowBlocks {
  public:
-  // Has room for `runs` runs with `rows` rows in all.
-  Pieces(Scratch& scratch, int64_t runs, int64_t rows, int64_t limit)
-      : limit_(limit), pieces_(scratch.take<Piece>(std::min(runs, rows) + rows / limit)) {}
+  // Has room for `runs` runs with `rows` rows in all, of up to this depth.
+  RowBlocks(Scratch& scratch, DType dtype, int64_t runs, int64_t rows, int64_t depth)
+      : dtype_(dtype), blocks_(scratch.take<RowBlock>(std::min(runs, rows) + rows / row_block_limit(dtype, depth))) {}
 
-  // Cuts a run into nearly equal pieces.
-  void add(int64_t expert, Range rows) {
+  // Cuts a run into nearly equal blocks.
+  void add(int64_t expert, Range rows, int64_t depth) {
     if (rows.size() == 0) return;
-    const int64_t size = round_up(ceil_div(rows.size(), ceil_div(rows.size(), limit_)), kTileRows);
+    const int64_t count = ceil_div(rows.size(), row_block_limit(dtype_, depth));
+    const int64_t size = round_up(ceil_div(rows.size(), count), kTileRows);
     for (int64_t first = rows.begin; first < rows.end; first += size) {
-      pieces_[count_++] = {static_cast<int32_t>(expert), static_cast<int32_t>(first),
+      blocks_[count_++] = {static_cast<int32_t>(expert), static_cast<int32_t>(first),
                            static_cast<int32_t>(std::min(size, rows.end - first))};
     }
   }
 
-  void assign(const int32_t* offsets, int64_t experts) {
+  void assign(const int32_t* offsets, int64_t experts, int64_t depth) {
     count_ = 0;
-    for (int64_t e = 0; e < experts; e++) add(e, {e ? offsets[e - 1] : 0, offsets[e]});
+    for (int64_t e = 0; e < experts; e++) add(e, {e ? offsets[e - 1] : 0, offsets[e]}, depth);
   }
 
-  const Piece* begin() const { return pieces_; }
-  const Piece* end() const { return pieces_ + count_; }
+  const RowBlock* begin() const { return blocks_; }
+  const RowBlock* end() const { return blocks_ + count_; }
   int64_t size() const { return count_; }
 
  private:
-  int64_t limit_;
-  Piece* pieces_;
+  DType dtype_;
+  RowBlock* blocks_;
   int64_t count_ = 0;
 };
 
-// Every thread's memory for products of up to `rows` rows of up to this depth.
+// Every thread's memory for the row blocks of runs of up to `rows` rows, of up to this depth.
 class Workspaces {
  public:
   Workspaces(Scratch& scratch, int threads, DType dtype, int64_t rows, int64_t depth)
       : threads(threads),
         dtype(dtype),
-        products(scratch, threads, Product::workspace_size(dtype, rows, depth)),
-        sums(scratch, threads, 2 * std::min(rows * kWidestStrip, kMostSums) + rows * kLanes) {}
+        products(scratch, threads, product_size(dtype, std::min(rows, kMostBlockRows), depth)),
+        sums(scratch, threads, sums_size(std::min(rows, kMostBlockRows))) {}
 
   static int64_t widest_strip(int64_t rows) {
     return std::min(kMostSums / rows / kTileColumns * kTileColumns, kWidestStrip);
@@ -77,7 +81,13 @@ class Workspaces {
   const PerThread<float> sums;
 
  private:
-  static constexpr int64_t kWidestStrip = 4096, kMostSums = 192 * 256;
+  static constexpr int64_t kWidestStrip = 4096, kMostSums = kMostBlockRows * 256;
+
+  // The limit is rounded down to whole tiles, so a shallower block may pack up to one tile's worth more.
+  static int64_t product_size(DType dtype, int64_t rows, int64_t depth) {
+    return Product::workspace_size(dtype, std::min(rows, row_block_limit(dtype, depth) + kTileRows), depth);
+  }
+  static int64_t sums_size(int64_t rows) { return 2 * std::min(rows * kWidestStrip, kMostSums) + rows * kLanes; }
 };
 
 template <class Problem>
@@ -86,57 +96,57 @@ class Worker {
   Worker(const Problem& problem, const Workspaces& spaces, int member)
       : problem_(problem), product_(spaces.dtype, spaces.products[member]), sums_(spaces.sums[member]) {}
 
-  void add(const Piece& piece, Range columns) {
-    const Matrix matrix = problem_.matrix(piece);
+  void add(const RowBlock& block, Range columns) {
+    const Matrix matrix = problem_.matrix(block);
     const int64_t widest =
-        product_.prefers_wide_strips(matrix, piece.rows) ? Workspaces::widest_strip(piece.rows) : kTileColumns;
+        product_.prefers_wide_strips(matrix, block.rows) ? Workspaces::widest_strip(block.rows) : kTileColumns;
     for (int64_t column = columns.begin, width; column < columns.end; column += width) {
       // A ragged last tile is a strip of its own, so that the others can be streamed.
       const int64_t left = columns.end - column;
       width = left < kTileColumns ? left : std::min(left / kTileColumns * kTileColumns, widest);
-      const Task task{piece, {matrix, {column, column + width}}};
-      if (waiting_) run(*waiting_, &task.strip);
-      waiting_ = task;
+      const Task task{block, {matrix, {column, column + width}}};
+      if (pending_) run(*pending_, &task.strip);
+      pending_ = task;
     }
   }
 
   void finish() {
-    if (waiting_) run(*waiting_, nullptr);
-    waiting_.reset();
+    if (pending_) run(*pending_, nullptr);
+    pending_.reset();
   }
 
  private:
   struct Task {
-    Piece piece;
+    RowBlock block;
     Strip strip;
   };
 
   void run(const Task& task, const Strip* next) {
-    const Piece& piece = task.piece;
-    if (piece.expert != staged_.expert || piece.first_row != staged_.first_row || piece.rows != staged_.rows) {
-      product_.reset(piece.rows, task.strip.matrix.depth());
-      problem_.stage(piece, product_);
-      staged_ = piece;
+    const RowBlock& block = task.block;
+    if (block.expert != packed_.expert || block.first_row != packed_.first_row || block.rows != packed_.rows) {
+      product_.reset(block.rows, task.strip.matrix.depth());
+      problem_.pack_input(block, product_);
+      packed_ = block;
     }
     const Range columns = task.strip.columns;
-    const int64_t width = round_up(columns.size(), kTileColumns), offset = problem_.twin_offset();
+    const int64_t width = round_up(columns.size(), kTileColumns), offset = problem_.paired_offset();
     // The extra vector keeps rows of sums from falling into one cache set.
-    const Sums sums{sums_, (offset ? 2 : 1) * width + kLanes}, twin_sums{sums_ + width, sums.stride};
+    const Sums sums{sums_, (offset ? 2 : 1) * width + kLanes}, paired_sums{sums_ + width, sums.stride};
     if (offset) {
-      const Strip twin{task.strip.matrix, {columns.begin + offset, columns.end + offset}};
-      product_.multiply(task.strip, &twin, sums);
-      product_.multiply(twin, next, twin_sums);
+      const Strip paired{task.strip.matrix, {columns.begin + offset, columns.end + offset}};
+      product_.multiply(task.strip, &paired, sums);
+      product_.multiply(paired, next, paired_sums);
     } else {
       product_.multiply(task.strip, next, sums);
     }
-    problem_.finish(piece, columns, sums, twin_sums);
+    problem_.epilogue(block, columns, sums, paired_sums);
   }
 
   const Problem& problem_;
   Product product_;
   float* const sums_;
-  std::optional<Task> waiting_;
-  Piece staged_{-1, 0, 0};
+  std::optional<Task> pending_;
+  RowBlock packed_{-1, 0, 0};
 };
 
 // A claim counts tiles across a grid with `tiles` to a row. Calls body(row, columns) for each row that it meets.
@@ -148,28 +158,28 @@ void for_rows_of_claim(Range claim, int64_t tiles, int64_t columns, Body body) {
   }
 }
 
-// Multiplies every piece by all `columns` output columns.
+// Multiplies every block by all `columns` output columns.
 template <class Problem>
-void multiply_pieces(const Problem& problem, const Pieces& pieces, int64_t columns, const Workspaces& spaces) {
+void multiply_row_blocks(const Problem& problem, const RowBlocks& blocks, int64_t columns, const Workspaces& spaces) {
   const int64_t tiles = ceil_div(columns, kTileColumns);
-  Claims claims(pieces.size() * tiles, spaces.threads, tiles);
+  Claims claims(blocks.size() * tiles, spaces.threads, tiles);
   on_team(spaces.threads, [&](int member) {
     Worker<Problem> worker(problem, spaces, member);
     for (Range claim; claims.next(claim);) {
       for_rows_of_claim(claim, tiles, columns,
-                        [&](int64_t piece, Range own) { worker.add(pieces.begin()[piece], own); });
+                        [&](int64_t block, Range own) { worker.add(blocks.begin()[block], own); });
     }
     worker.finish();
   });
 }
 
 // Adds an expert's bias, if there is one, for `columns` to every row of the sums.
-inline void add_bias(const Tensor& bias, const Piece& piece, Range columns, Sums sums) {
+inline void add_bias(const Tensor& bias, const RowBlock& block, Range columns, Sums sums) {
   if (!bias) return;
-  const Line line = Line::row_of(bias, piece.expert).from(columns.begin);
+  const Line line = Line::row_of(bias, block.expert).from(columns.begin);
   for_vectors(columns.size(), [&](int64_t index, int count) {
     const Floats values = line.read(index, count);
-    for (int row = 0; row < piece.rows; row++)
+    for (int row = 0; row < block.rows; row++)
       store(sums.row(row) + index, load<Floats>(sums.row(row) + index) + values);
   });
 }

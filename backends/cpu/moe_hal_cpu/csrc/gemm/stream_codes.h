@@ -1,27 +1,27 @@
-// Streaming quantised weights (on AVX2, 16-bit floats too) for a few input rows, which would not repay a panel.
+// The kernel for a few input rows and quantised weights (on AVX2, 16-bit floats too), where a panel would not pay.
 //
-// Only a few neighbouring weight rows, the *streams*, are open at a time, while the rows after them are prefetched in
-// address order. They pass through a small ring (gemm/feeds.h) into the sums (gemm/spans.h).
+// It reads a few neighbouring weight rows, the *streams*, at a time, and prefetches the rows after them in address
+// order. gemm/packers.h transposes them into a small ring buffer, and gemm/stream_microkernel.h multiplies from there.
 #pragma once
 
-#include "gemm/feeds.h"
+#include "gemm/packers.h"
 #include "gemm/product.h"
 #include "gemm/workspace.h"
 
 namespace moe::cpu {
 
-// The rows whose sums fit the registers, and the most that do not repay decoding into a panel.
-#ifdef MOE_FEEDS_FP16
+// kPassRows rows have sums that fit the registers. Above kMostCodeRows, a panel is quicker.
+#ifdef MOE_PACKS_FP16
 constexpr int kPassRows = kTileRows, kMostCodeRows = 2 * kPassRows;
 #else
 constexpr int kPassRows = kRegisters / 4, kMostCodeRows = kPassRows;
 #endif
 
-// Whether this is the quickest way for a matrix whose groups fit the blocks.
+// Whether this is the quickest kernel, given that `can_read_words(matrix)`.
 inline bool suits_stream_codes(const Matrix& matrix, int rows, int64_t columns) {
   bool suits = matrix.quantized();
-#ifdef MOE_FEEDS_FP16
-  // 16-bit floats are codes too. This reads memory less well than gemm/stream_dense.h, but multiplies better.
+#ifdef MOE_PACKS_FP16
+  // For 16-bit floats, this kernel reads memory more slowly than gemm/stream_dense.h, but multiplies faster.
   const DType dtype = matrix.data.dtype;
   suits |= dtype == DType::kFloat16 || (dtype == DType::kBfloat16 && rows > 2 && rows <= kPassRows);
 #endif

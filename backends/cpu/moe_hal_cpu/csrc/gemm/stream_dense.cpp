@@ -1,6 +1,7 @@
 #include "gemm/stream_dense.h"
 
 #include "gemm/prefetch.h"
+#include "gemm/summation.h"
 
 namespace moe::cpu {
 namespace {
@@ -10,18 +11,18 @@ constexpr int kVectors = kDenseStreams / kLanes;
 constexpr int kLeadBytes = 256;
 
 // The current weight row of every stream.
-struct Turn {
+struct StreamRows {
   const char* weights;
   int64_t stride;        // From one stream to the next.
   int64_t bytes;         // Of each row.
-  const uint32_t* rows;  // Staged.
+  const uint32_t* rows;  // The packed input.
   Floats* totals;        // kVectors for each input row.
 };
 
 // Prefetches a line of each stream in rotation, as fast as squares are read.
-class Pacer {
+class RoundRobinPrefetcher {
  public:
-  Pacer(const char* first, int64_t stride) : first_(first), stride_(stride) {}
+  RoundRobinPrefetcher(const char* first, int64_t stride) : first_(first), stride_(stride) {}
 
   MOE_INLINE void fetch_square() {
     const char* const line = first_ + fetched_ % kDenseStreams * stride_ + fetched_ / kDenseStreams * kCacheLine;
@@ -52,58 +53,61 @@ MOE_INLINE void multiply_square(const char* weights, int64_t stride, const uint3
   });
 }
 
-// Multiplies kChains chains of `steps` steps from `first_step` on, side by side.
-template <class Math, class Codes, int kRows, int kChains>
-MOE_INLINE void multiply_span(const Turn& turn, int64_t first_step, int64_t steps, Pacer& ahead) {
+// Multiplies kSegments segments of `steps` steps from `first_step` on, side by side.
+template <class Math, class Codes, int kRows, int kSegments>
+MOE_INLINE void multiply_segments(const StreamRows& streams, int64_t first_step, int64_t steps,
+                                  RoundRobinPrefetcher& prefetcher) {
   constexpr int kStepBytes = 4 / Codes::kSteps;
-  const char* weights = turn.weights + first_step * kStepBytes;
+  const char* weights = streams.weights + first_step * kStepBytes;
   const char* const end = weights + steps * kStepBytes;
-  const uint32_t* rows = turn.rows + staged_offset(first_step, kRows);
-  Floats sums[kChains * kVectors][kRows] = {};
+  const uint32_t* rows = streams.rows + input_offset(first_step, kRows);
+  Floats sums[kSegments * kVectors][kRows] = {};
   for (; weights < end; weights += kVectorBytes, rows += kLanes * Codes::kSteps) {
     MOE_UNROLL
-    for (int i = 0; i < kChains * kVectors; i++) {
-      const int step = i / kVectors * kDenseSteps;
-      ahead.fetch_square();
-      multiply_square<Math, Codes>(weights + i % kVectors * kLanes * turn.stride + step * kStepBytes, turn.stride,
-                                   rows + staged_offset(step, kRows), sums[i]);
+    for (int i = 0; i < kSegments * kVectors; i++) {
+      const int step = i / kVectors * kDenseSegmentSteps;
+      prefetcher.fetch_square();
+      multiply_square<Math, Codes>(weights + i % kVectors * kLanes * streams.stride + step * kStepBytes, streams.stride,
+                                   rows + input_offset(step, kRows), sums[i]);
     }
   }
   MOE_UNROLL
-  for (int i = 0; i < kChains * kVectors; i++) {
+  for (int i = 0; i < kSegments * kVectors; i++) {
     MOE_UNROLL
     for (int row = 0; row < kRows; row++) {
-      Floats& total = turn.totals[row * kVectors + i % kVectors];
-      total = sums[i][row] + (first_step == 0 && i < kVectors ? Floats{} : total);
+      Floats& total = streams.totals[row * kVectors + i % kVectors];
+      total = add_partial(first_step == 0 && i < kVectors ? Floats{} : total, sums[i][row]);
     }
   }
 }
 
 template <class Math, class Codes, int kRows>
-void multiply_turn(const Turn turn) {
-  // With two steps to a word, a few chains leave the multipliers waiting longer than the memory does.
-  constexpr int kChains = Codes::kSteps > 1 && kRows * kVectors <= 4 ? 2 : 1;
-  const int64_t steps = turn.bytes * Codes::kSteps / 4;
-  Pacer ahead(turn.weights + (kChains - 1) * kDenseSteps * 4 / Codes::kSteps + kLeadBytes, turn.stride);
+void multiply_stream_rows(const StreamRows streams) {
+  // With 16-bit weights and few sums, each multiplication waits for the one before. A second segment fills that time.
+  constexpr int kSegments = Codes::kSteps > 1 && kRows * kVectors <= 4 ? 2 : 1;
+  const int64_t steps = streams.bytes * Codes::kSteps / 4;
+  RoundRobinPrefetcher prefetcher(
+      streams.weights + (kSegments - 1) * kDenseSegmentSteps * 4 / Codes::kSteps + kLeadBytes, streams.stride);
   int64_t step = 0;
-  if constexpr (kChains > 1) {
-    for (; step + kChains * kDenseSteps <= steps; step += kChains * kDenseSteps) {
-      multiply_span<Math, Codes, kRows, kChains>(turn, step, kDenseSteps, ahead);
+  if constexpr (kSegments > 1) {
+    for (; step + kSegments * kDenseSegmentSteps <= steps; step += kSegments * kDenseSegmentSteps) {
+      multiply_segments<Math, Codes, kRows, kSegments>(streams, step, kDenseSegmentSteps, prefetcher);
     }
   }
-  for (; step < steps; step += kDenseSteps) {
-    multiply_span<Math, Codes, kRows, 1>(turn, step, std::min<int64_t>(kDenseSteps, steps - step), ahead);
+  for (; step < steps; step += kDenseSegmentSteps) {
+    multiply_segments<Math, Codes, kRows, 1>(streams, step, std::min<int64_t>(kDenseSegmentSteps, steps - step),
+                                             prefetcher);
   }
 }
 
-using Kernel = void (*)(Turn);
+using Kernel = void (*)(StreamRows);
 
 template <class Math>
 Kernel kernel_for(DType dtype, int rows) {
   Kernel kernel = nullptr;
   with_dense_decoder<Math>(dtype, [&](auto codes) {
     unrolled<kMostDenseRows>([&](auto index) {
-      if (rows == index + 1) kernel = multiply_turn<Math, decltype(codes), index + 1>;
+      if (rows == index + 1) kernel = multiply_stream_rows<Math, decltype(codes), index + 1>;
     });
   });
   return kernel;
@@ -123,16 +127,17 @@ template <class Math>
 void stream_dense(Workspace& space, int rows, const Strip& strip, const Strip* next, Sums sums) {
   const Matrix& matrix = strip.matrix;
   const Kernel multiply = kernel_for<Math>(matrix.data.dtype, rows);
-  const int64_t turns = strip.columns.size() / kDenseStreams;
+  const int64_t stream_length = strip.columns.size() / kDenseStreams;
   Floats totals[kMostDenseRows * kVectors];
-  for (int64_t turn = 0; turn < turns; turn++) {
-    if (next && turn == turns - 1) prefetch_heads(*next);
-    multiply({matrix.data.at(strip.columns.begin + turn, 0), turns * matrix.data.row_stride,
-              matrix.bytes_for(matrix.columns), space.staged(0, rows), totals});
+  for (int64_t position = 0; position < stream_length; position++) {
+    if (next && position == stream_length - 1) prefetch_heads(*next);
+    multiply({matrix.data.at(strip.columns.begin + position, 0), stream_length * matrix.data.row_stride,
+              matrix.bytes_for(matrix.columns), space.packed_input(0, rows), totals});
     for (int row = 0; row < rows; row++) {
       const float* const found = reinterpret_cast<float*>(totals + row * kVectors);
       MOE_UNROLL
-      for (int stream = 0; stream < kDenseStreams; stream++) sums.row(row)[stream * turns + turn] = found[stream];
+      for (int stream = 0; stream < kDenseStreams; stream++)
+        sums.row(row)[stream * stream_length + position] = found[stream];
     }
   }
 }

@@ -1,8 +1,7 @@
-// Streaming dense weights for a few input rows: squares go from memory through registers straight into the sums.
+// The kernel for a few input rows and dense weights, which go from memory through registers straight into the sums.
 //
-// A strip is cut into equal runs of columns, the *streams*, and each lane works through one. So memory is read in a few
-// long sequences, which hardware prefetchers follow best. The chains of steps are those of gemm/tile.h, so the bits
-// are the same.
+// A strip's weight rows are cut into equal runs, the *streams*, and each lane works through one. So memory is read in a
+// few long sequences, which hardware prefetchers follow best.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +13,7 @@ namespace moe::cpu {
 
 // Streams often share a cache set, which may have only 8 ways.
 constexpr int kDenseStreams = std::max(kLanes, 8);
-// Their sums take half the registers. More than twelve gain little, and are slow to compile.
+// The sums may take half the registers. More than twelve rows gain little, and are slow to compile.
 constexpr int kMostDenseRows = std::min(kRegisters / 2 * kLanes / kDenseStreams, 12);
 
 inline bool suits_stream_dense(const Matrix& matrix, int rows, int64_t columns) {

@@ -1,12 +1,19 @@
-// The one GEMM, and how it is cut up.
+// The GEMM's tile sizes and arithmetic. Start reading here.
 //
-// Vector lanes run along the output's columns. A *step* broadcasts one 32-bit word of an input row and multiplies it
-// into a vector of weights, so every output is a plain chain of steps in rising depth. Chains restart every block,
-// or every scale group if that is shorter, and their sums are added in order. Nothing in that depends on the other
-// rows, the tile's height or the thread, which is what makes a token's bits the same in any batch.
+// Vector lanes run along the output's columns. The depth, which is the axis that is summed over, is measured in:
 //
-// Weights are read where they lie. For many rows, a block of them is transposed as raw words, and decoded once into a
-// *panel* in the L1 cache. A few rows need no panel (gemm/stream_*.h).
+//   step      one 32-bit word of an input row, broadcast and multiplied into a vector of weights
+//   chunk     kChunkSteps steps, the unit of the inner loops
+//   segment   the steps that share a partial sum (gemm/summation.h)
+//   block     kBlockSteps steps, the unit in which inputs and weights are packed
+//
+// Weights are never repacked ahead of time. They are transposed as they are read, a *square* of kLanes by kLanes words
+// at a time. gemm/product.cpp picks one of four kernels, which all give the same bits:
+//
+//   microkernel.h         many rows, times a *panel*: a block of weights, decoded once into the L1 cache
+//   stream_dense.h        a few rows, times dense weights
+//   stream_codes.h        a few rows, times quantised weights
+//   stream_transposed.h   a few rows, times dense weights that are contiguous along the output
 #pragma once
 
 #include "simd/line.h"
@@ -17,9 +24,7 @@ constexpr int kTileVectors = 4;
 constexpr int kTileColumns = kTileVectors * kLanes;
 constexpr int kTileRows = 6;
 constexpr int kBlockSteps = 128;
-// A dense panel is written as often as it is read, so it is kept to 16 KiB of the L1 cache: a block, or half of one.
-constexpr int kDenseSteps = kLanes == 16 ? kBlockSteps / 2 : kBlockSteps;
-constexpr int kChunkSteps = 8;  // The unit of the inner loops. Depths are padded with zeros to whole chunks.
+constexpr int kChunkSteps = 8;  // Depths are padded with zeros to whole chunks.
 constexpr int kBlockChunks = kBlockSteps / kChunkSteps;
 
 // One fp32 value to a word.
@@ -52,7 +57,7 @@ MOE_INLINE auto with_math([[maybe_unused]] DType rows, Body body) {
   return body(FloatMath{});
 }
 
-// The words in one staged row of this depth.
+// The words in one packed row of this depth.
 inline int64_t padded_steps(DType rows, int64_t depth) {
   return with_math(rows, [&](auto math) { return round_up(ceil_div(depth, math.kValues), kBlockSteps); });
 }

@@ -12,14 +12,14 @@ struct Workspace {
   Words spare[kPanelVectors];
   GroupScales groups;
 
-  // The staged rows follow, block by block, so that a block's rows lie together. The last is padded with zeros.
-  uint32_t* staged(int64_t block, int rows) {
+  // The packed rows follow, block by block, so that a block's rows lie together. The last is padded with zeros.
+  uint32_t* packed_input(int64_t block, int rows) {
     return reinterpret_cast<uint32_t*>(this + 1) + block * rows * kBlockSteps;
   }
 };
 
-// Where the first of `rows` staged rows has this step.
-constexpr uint64_t staged_offset(uint64_t step, int rows) {
+// Where the first of `rows` packed rows has this step.
+constexpr uint64_t input_offset(uint64_t step, int rows) {
   return step / kBlockSteps * rows * kBlockSteps + step % kBlockSteps;
 }
 

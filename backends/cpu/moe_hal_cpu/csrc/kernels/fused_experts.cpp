@@ -14,7 +14,7 @@ namespace {
 
 // Tokens are taken in chunks whose hidden rows fit in this, and so would their fp32 outputs.
 constexpr int64_t kChunkBytes = 64 << 20;
-// A wider band stages the hidden rows less often; a narrower one keeps its sums in the cache.
+// A wider band packs the hidden rows less often; a narrower one keeps its sums in the cache.
 constexpr int64_t kWidestBand = 512;
 
 // The sorted routes of some tokens, and the hidden row of each.
@@ -34,26 +34,26 @@ struct UpPass {
   const Chunk& chunk;
   const FusedExpertsArgs& args = chunk.args;
 
-  Matrix matrix(const Piece& piece) const { return Matrix::of_expert(args.w13, piece.expert, false); }
-  int64_t twin_offset() const {
+  Matrix matrix(const RowBlock& block) const { return Matrix::of_expert(args.w13, block.expert, false); }
+  int64_t paired_offset() const {
     return args.activation.gated() && !args.activation.interleaved ? args.w2.columns() : 0;
   }
-  int64_t columns() const { return args.w13.rows() - twin_offset(); }
+  int64_t columns() const { return args.w13.rows() - paired_offset(); }
 
-  void stage(const Piece& piece, Product& product) const {
-    product.stage_rows([&](int row) { return Line::row_of(args.x, chunk.token_of(piece.first_row + row)); });
+  void pack_input(const RowBlock& block, Product& product) const {
+    product.pack_rows([&](int row) { return Line::row_of(args.x, chunk.token_of(block.first_row + row)); });
   }
 
-  void finish(const Piece& piece, Range columns, Sums gates, Sums ups) const {
-    complete(piece, columns, gates);
-    if (const int64_t offset = twin_offset()) complete(piece, {columns.begin + offset, columns.end + offset}, ups);
+  void epilogue(const RowBlock& block, Range columns, Sums gates, Sums ups) const {
+    complete(block, columns, gates);
+    if (const int64_t offset = paired_offset()) complete(block, {columns.begin + offset, columns.end + offset}, ups);
 
     const VectorActivations activation(args.activation);
     const int64_t step = args.activation.interleaved ? 2 : 1, width = columns.size() / step;
-    const int64_t up_distance = twin_offset() ? ups.data - gates.data : step - 1;
-    for (int row = 0; row < piece.rows; row++) {
+    const int64_t up_distance = paired_offset() ? ups.data - gates.data : step - 1;
+    for (int row = 0; row < block.rows; row++) {
       const Line gate = Line::of_floats(gates.row(row), step), up = Line::of_floats(gates.row(row) + up_distance, step);
-      const Line hidden = Line::row_of(chunk.hidden, piece.first_row + row).from(columns.begin / step);
+      const Line hidden = Line::row_of(chunk.hidden, block.first_row + row).from(columns.begin / step);
       for (int64_t index = 0; index < width; index += kLanes) {
         const int count = lanes_for(width - index);
         hidden.write(index, count, activation(gate.read(index, count), up.read(index, count)));
@@ -62,10 +62,10 @@ struct UpPass {
   }
 
   // Adds the bias, and keeps the result if backward will need it.
-  void complete(const Piece& piece, Range columns, Sums sums) const {
-    add_bias(args.b13, piece, columns, sums);
-    for (int row = 0; args.preactivation && row < piece.rows; row++) {
-      const Line kept = Line::row_of(args.preactivation, chunk.kept_shift[piece.expert] + piece.first_row + row);
+  void complete(const RowBlock& block, Range columns, Sums sums) const {
+    add_bias(args.b13, block, columns, sums);
+    for (int row = 0; args.preactivation && row < block.rows; row++) {
+      const Line kept = Line::row_of(args.preactivation, chunk.kept_shift[block.expert] + block.first_row + row);
       write_sums(sums.row(row), columns.size(), kept.from(columns.begin));
     }
   }
@@ -77,38 +77,38 @@ struct DownPass {
   Sums totals;
   const FusedExpertsArgs& args = chunk.args;
 
-  Matrix matrix(const Piece& piece) const { return Matrix::of_expert(args.w2, piece.expert, false); }
-  int64_t twin_offset() const { return 0; }
+  Matrix matrix(const RowBlock& block) const { return Matrix::of_expert(args.w2, block.expert, false); }
+  int64_t paired_offset() const { return 0; }
 
-  void stage(const Piece& piece, Product& product) const {
-    product.stage_rows([&](int row) { return Line::row_of(chunk.hidden, piece.first_row + row); });
+  void pack_input(const RowBlock& block, Product& product) const {
+    product.pack_rows([&](int row) { return Line::row_of(chunk.hidden, block.first_row + row); });
   }
 
-  void finish(const Piece& piece, Range columns, Sums sums, Sums) const {
-    add_bias(args.b2, piece, columns, sums);
-    for (int row = 0; row < piece.rows; row++) {
-      const Floats weight = splat(args.weights.as<float>()[chunk.order[piece.first_row + row]]);
+  void epilogue(const RowBlock& block, Range columns, Sums sums, Sums) const {
+    add_bias(args.b2, block, columns, sums);
+    for (int row = 0; row < block.rows; row++) {
+      const Floats weight = splat(args.weights.as<float>()[chunk.order[block.first_row + row]]);
       float* const total =
-          totals.row(chunk.token_of(piece.first_row + row) - tokens.begin) + columns.begin - band.begin;
+          totals.row(chunk.token_of(block.first_row + row) - tokens.begin) + columns.begin - band.begin;
       for (int64_t index = 0; index < columns.size(); index += kLanes) {
         store(total + index, fma(load<Floats>(sums.row(row) + index), weight, load<Floats>(total + index)));
       }
     }
   }
 
-  // The rows of a piece that belong to these tokens. They are together, since routes rise within an expert.
-  Piece own_part(const Piece& piece) const {
-    const int32_t *first = chunk.order + piece.first_row, *end = first + piece.rows;
+  // The rows of a block that belong to these tokens. They are together, since routes rise within an expert.
+  RowBlock own_part(const RowBlock& block) const {
+    const int32_t *first = chunk.order + block.first_row, *end = first + block.rows;
     first = std::lower_bound(first, end, tokens.begin * args.ids.size[1]);
     end = std::lower_bound(first, end, tokens.end * args.ids.size[1]);
-    return {piece.expert, static_cast<int32_t>(first - chunk.order), static_cast<int32_t>(end - first)};
+    return {block.expert, static_cast<int32_t>(first - chunk.order), static_cast<int32_t>(end - first)};
   }
 
-  void run(const Pieces& pieces, const Workspaces& spaces, int member) const {
+  void run(const RowBlocks& blocks, const Workspaces& spaces, int member) const {
     std::fill_n(totals.data, tokens.size() * totals.stride, 0.0f);
     Worker<DownPass> worker(*this, spaces, member);
-    for (const Piece& piece : pieces) {
-      if (const Piece part = own_part(piece); part.rows) worker.add(part, band);
+    for (const RowBlock& block : blocks) {
+      if (const RowBlock part = own_part(block); part.rows) worker.add(part, band);
     }
     worker.finish();
     for (int64_t token = tokens.begin; token < tokens.end; token++) {
@@ -131,11 +131,11 @@ struct Bands {
   }
 };
 
-void run_down_pass(const Chunk& chunk, Range tokens, const Pieces& pieces, const Bands& bands, const Workspaces& spaces,
-                   const PerThread<float>& totals) {
+void run_down_pass(const Chunk& chunk, Range tokens, const RowBlocks& blocks, const Bands& bands,
+                   const Workspaces& spaces, const PerThread<float>& totals) {
   const int64_t columns = chunk.args.out.size[1], part_size = ceil_div(tokens.size(), bands.token_parts);
-  // Every band stages all the hidden rows again, so bands narrow toward the end only where those are few.
-  const bool few_rows = tokens.size() * chunk.args.ids.size[1] <= kTileRows * pieces.size();
+  // Every band packs all the hidden rows again, so bands narrow toward the end only where those are few.
+  const bool few_rows = tokens.size() * chunk.args.ids.size[1] <= kTileRows * blocks.size();
   Claims claims(ceil_div(tokens.size(), part_size) * bands.tiles, spaces.threads, bands.widest_tiles,
                 ceil_div(bands.widest_tiles, few_rows ? 2 : 1));
   on_team(spaces.threads, [&](int member) {
@@ -143,7 +143,7 @@ void run_down_pass(const Chunk& chunk, Range tokens, const Pieces& pieces, const
       for_rows_of_claim(claim, bands.tiles, columns, [&](int64_t part, Range band) {
         const int64_t first = tokens.begin + part * part_size;
         const Sums sums{totals[member], round_up(band.size(), kLanes) + kLanes};
-        DownPass{chunk, {first, std::min(first + part_size, tokens.end)}, band, sums}.run(pieces, spaces, member);
+        DownPass{chunk, {first, std::min(first + part_size, tokens.end)}, band, sums}.run(blocks, spaces, member);
       });
     }
   });
@@ -162,7 +162,7 @@ MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch*
   const DType dtype = args->x.dtype;
   const int64_t tokens = args->x.size[0], top_k = args->ids.size[1], experts = args->w2.experts();
   const int64_t columns = args->x.size[1], width = args->w2.columns(), depth = std::max(columns, width);
-  const int64_t chunk_size = chunk_tokens(*args), routes = chunk_size * top_k, limit = piece_limit(dtype, depth);
+  const int64_t chunk_size = chunk_tokens(*args), routes = chunk_size * top_k;
   const int threads = team_size(*launch, 3.0 * tokens * top_k * columns * width);
   const Bands bands(columns, threads);
 
@@ -171,8 +171,8 @@ MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch*
   int32_t* const kept_ends = scratch.take<int32_t>(experts);
   const Tensor hidden{scratch.take<char>(routes * width * bytes_of(dtype)), dtype, {routes, width, 1}, {width, 1, 1}};
   const Chunk chunk{*args, scratch.take<int32_t>(routes), hidden, scratch.take<int32_t>(experts)};
-  Pieces pieces(scratch, experts, routes, limit);
-  const Workspaces spaces(scratch, threads, dtype, std::min(routes, limit), depth);
+  RowBlocks blocks(scratch, dtype, experts, routes, depth);
+  const Workspaces spaces(scratch, threads, dtype, routes, depth);
   const PerThread<float> totals(scratch, threads, bands.totals_size(chunk_size));
   if (scratch.falls_short()) return scratch.needed();
 
@@ -194,10 +194,10 @@ MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch*
       chunk.kept_shift[e] = kept_ends[e] - (e ? ends[e - 1] : 0);
       kept_ends[e] = chunk.kept_shift[e] + ends[e];
     }
-    pieces.assign(ends, experts);
+    blocks.assign(ends, experts, depth);
     const UpPass up{chunk};
-    multiply_pieces(up, pieces, up.columns(), spaces);
-    run_down_pass(chunk, own, pieces, bands, spaces, totals);
+    multiply_row_blocks(up, blocks, up.columns(), spaces);
+    run_down_pass(chunk, own, blocks, bands, spaces, totals);
   }
   return kOk;
 }

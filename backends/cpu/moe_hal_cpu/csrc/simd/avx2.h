@@ -63,7 +63,7 @@ MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
 }
 
 // With eight lanes and no wide lookup, decoding to fp16 and widening from memory beats decoding to fp32.
-#define MOE_FEEDS_FP16
+#define MOE_PACKS_FP16
 
 // table[index] in each byte, for a table of 16 bytes that is listed twice.
 MOE_INLINE Words permute_bytes(Words table, Words index) {

@@ -1,6 +1,7 @@
 // Reads runs of a weight's rows in any format: the one decoder that every GEMM of a GPU backend uses.
 #pragma once
 
+#include <cstdlib>
 #include <type_traits>
 
 #include "moe_hal/gpu/packed.h"
@@ -30,6 +31,9 @@ class WeightReader {
  public:
   using Unit = typename Number::Unit;
   static constexpr bool kScaled = Number::kBits < 16;
+  static_assert(!kScaled || std::is_same_v<Number, E4m3> || std::is_same_v<Number, Int4> ||
+                    std::is_same_v<Number, E2m1>,
+                "teach `factors`, `scale_of` and `centred` this format's scales and zero points");
 
   struct Row {
     const Unit* data;
@@ -134,9 +138,17 @@ class WeightReader {
 // On the host: calls `use` with the format of a weight's data.
 template <class Use>
 auto with_weight_type(const Weight& weight, Use use) {
-  if (weight.format == Format::kDense) return with_float_type(weight.data.dtype, use);
-  if (weight.format == Format::kFp8) return use(E4m3{});
-  return weight.format == Format::kInt4 ? use(Int4{}) : use(E2m1{});
+  switch (weight.format) {
+    case Format::kDense:
+      return with_float_type(weight.data.dtype, use);
+    case Format::kFp8:
+      return use(E4m3{});
+    case Format::kInt4:
+      return use(Int4{});
+    case Format::kMxfp4:
+      return use(E2m1{});
+  }
+  std::abort();
 }
 
 }  // namespace moe::gpu

@@ -1,16 +1,17 @@
-// The innermost loops: staged rows times one panel, with the sums held in registers.
+// The microkernel for many rows: a tile of packed input rows times one panel, with the partial sums in registers.
 #pragma once
 
 #include "gemm/decoders.h"
 #include "gemm/prefetch.h"
+#include "gemm/summation.h"
 
 namespace moe::cpu {
 
 // One block of depth. `panel`, `scales` and `zeros` have kTileVectors vectors to a word or group.
-struct Block {
+struct DepthBlock {
   const uint32_t* rows;  // kBlockSteps words apart.
   const Words* panel;
-  int chunks, group_chunks;
+  int chunks, segment_chunks;
   const Floats *scales, *zeros;
   float* sums;
   int64_t sums_stride;
@@ -34,7 +35,8 @@ MOE_INLINE void multiply_chunk(const uint32_t* rows, const Words* panel, Floats 
   }
 }
 
-// Many staged rows outgrow the L2 cache. A line holds two chunks of a row, so each chunk fetches half of the rows.
+// Prefetches the next tile's input rows, since many rows outgrow the L2 cache. A cache line holds two chunks of a row,
+// so even chunks fetch one half of the rows, and odd chunks the other.
 MOE_INLINE void prefetch_next_rows(const uint32_t* rows, int chunk) {
   const uint32_t* const half = rows + (kTileRows + chunk % 2 * kTileRows / 2) * kBlockSteps;
   MOE_UNROLL
@@ -43,15 +45,16 @@ MOE_INLINE void prefetch_next_rows(const uint32_t* rows, int chunk) {
 
 // kRows rows from `first_row`, by kVectors vectors from `first_vector`.
 template <class Math, int kRows, int kVectors>
-__attribute__((noinline)) void multiply_tile(const Block& block, int first_row, int first_vector, Prefetcher& ahead) {
+__attribute__((noinline)) void multiply_tile(const DepthBlock& block, int first_row, int first_vector,
+                                             Prefetcher& prefetcher) {
   const uint32_t* rows = block.rows + first_row * kBlockSteps;
   const Words* panel = block.panel + first_vector;
   for (int chunk = 0, group = first_vector; chunk < block.chunks; group += kTileVectors) {
     const bool first = block.first && chunk == 0;
-    const int end = chunk + block.group_chunks < block.chunks ? chunk + block.group_chunks : block.chunks;
+    const int end = chunk + block.segment_chunks < block.chunks ? chunk + block.segment_chunks : block.chunks;
     Floats sums[kRows][kVectors] = {};
     do {
-      ahead.tick();
+      prefetcher.tick();
       if constexpr (kRows == kTileRows) prefetch_next_rows(rows, chunk);
       multiply_chunk<Math>(rows, panel, sums);
       rows += kChunkSteps;
@@ -63,16 +66,16 @@ __attribute__((noinline)) void multiply_tile(const Block& block, int first_row, 
     for (int v = 0; v < kVectors; v++) scales[v] = block.scales[group + v];
     const int64_t stride = block.sums_stride;
     float* const totals = block.sums + first_row * stride + first_vector * kLanes;
-    // The first sums are added to zeros in memory, which saves a second copy of this code.
-    static constexpr Floats kNothing[kTileVectors] = {};
-    const float* const before = first ? reinterpret_cast<const float*>(kNothing) : totals;
+    // The first segment reads its totals from a row of zeros, so that it needs no copy of this loop.
+    static constexpr Floats kZeros[kTileVectors] = {};
+    const float* const before = first ? reinterpret_cast<const float*>(kZeros) : totals;
     const int64_t before_stride = first ? 0 : stride;
     MOE_UNROLL
     for (int row = 0; row < kRows; row++) {
       MOE_UNROLL
       for (int v = 0; v < kVectors; v++) {
         const Floats total = load<Floats>(before + row * before_stride + v * kLanes);
-        store(totals + row * stride + v * kLanes, fma(sums[row][v], scales[v], total));
+        store(totals + row * stride + v * kLanes, add_partial(total, sums[row][v], scales[v]));
       }
     }
   }
@@ -83,13 +86,13 @@ constexpr int vectors_for(int rows) { return (rows + 1) * kTileVectors < kRegist
 
 // Multiplies `count` rows, at most kMostRows, by the whole width of the panel.
 template <class Math, int kMostRows>
-MOE_INLINE void multiply_rows(const Block& block, int first_row, int count, Prefetcher& ahead) {
+MOE_INLINE void multiply_rows(const DepthBlock& block, int first_row, int count, Prefetcher& prefetcher) {
   if constexpr (kMostRows > 1) {
-    if (count < kMostRows) return multiply_rows<Math, kMostRows - 1>(block, first_row, count, ahead);
+    if (count < kMostRows) return multiply_rows<Math, kMostRows - 1>(block, first_row, count, prefetcher);
   }
   constexpr int kVectors = vectors_for(kMostRows);
   for (int v = 0; v < kTileVectors; v += kVectors) {
-    multiply_tile<Math, kMostRows, kVectors>(block, first_row, v, ahead);
+    multiply_tile<Math, kMostRows, kVectors>(block, first_row, v, prefetcher);
   }
 }
 
@@ -108,10 +111,10 @@ constexpr int64_t ticks_per_chunk(int rows) {
 
 // Decodes a block's raw words into a panel with an operand for each step.
 template <class Codes>
-void decode_panel(const Block& block, const Words* raw, Words* decoded, Prefetcher& ahead) {
+void decode_panel(const DepthBlock& block, const Words* raw, Words* decoded, Prefetcher& prefetcher) {
   const Floats* zeros = block.zeros;
-  for (int chunk = 0, left = block.group_chunks; chunk < block.chunks; chunk++) {
-    ahead.tick();
+  for (int chunk = 0, left = block.segment_chunks; chunk < block.chunks; chunk++) {
+    prefetcher.tick();
     for (int word = 0; word < kChunkSteps / Codes::kSteps; word++) {
       MOE_UNROLL
       for (int v = 0; v < kTileVectors; v++) {
@@ -124,16 +127,16 @@ void decode_panel(const Block& block, const Words* raw, Words* decoded, Prefetch
       raw += kTileVectors;
       decoded += Codes::kSteps * kTileVectors;
     }
-    if (--left == 0) left = block.group_chunks, zeros += kTileVectors;
+    if (--left == 0) left = block.segment_chunks, zeros += kTileVectors;
   }
 }
 
 // Multiplies `rows` rows by a decoded panel.
 template <class Math>
-void multiply_block(const Block& block, int rows, Prefetcher& ahead) {
+void multiply_block(const DepthBlock& block, int rows, Prefetcher& prefetcher) {
   for (int row = 0, count; row < rows; row += count) {
     count = next_tile_rows(rows - row);
-    multiply_rows<Math, kTileRows>(block, row, count, ahead);
+    multiply_rows<Math, kTileRows>(block, row, count, prefetcher);
   }
 }
 

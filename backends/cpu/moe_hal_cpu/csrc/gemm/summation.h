@@ -1,0 +1,48 @@
+// The order of summation, which every GEMM kernel takes from here.
+//
+// The depth is cut into *segments* of equal length. Each has a partial sum, which starts at zero and takes one step at
+// a time in rising depth. The partial sums are scaled and added to the total, also in rising depth:
+//
+//   total = 0
+//   for each segment:
+//     partial = 0
+//     for each step:  partial = Math::step(input, weight, partial)
+//     total = add_partial(total, partial, scale)
+//
+// A segment's length depends on the weights and the instruction set alone: never on the number of rows, the kernel or
+// the thread. So a token's result has the same bits in any batch.
+#pragma once
+
+#include "gemm/matrix.h"
+
+namespace moe::cpu {
+
+// For weights whose sums need no scale. A dense panel holds one segment, and this keeps it to 16 KiB of the L1 cache.
+constexpr int kDenseSegmentSteps = kLanes == 16 ? kBlockSteps / 2 : kBlockSteps;
+
+// Whether the weights are contiguous along the depth, with no scale group that ends inside a segment. Then kernels read
+// them as raw words, and scale the partial sums. Any other weights are scaled as they are packed, and summed as dense.
+template <class Math>
+bool can_read_words(const Matrix& matrix) {
+  constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
+  if (matrix.sums_down_columns || !matrix.data.has_contiguous_rows()) return false;
+  const int64_t group = matrix.block_columns;
+  if (!matrix.quantized() || group >= matrix.columns) return true;
+  return group % kBlockDepth == 0 || (group % (kChunkSteps * Math::kValues) == 0 && kBlockDepth % group == 0);
+}
+
+// A segment's length: a power of two, from a chunk to a block. With scales, it is the shortest that covers a group.
+template <class Math>
+int segment_steps(const Matrix& matrix) {
+  if (!matrix.quantized() || !can_read_words<Math>(matrix)) return kDenseSegmentSteps;
+  const int64_t group = std::min(matrix.block_columns, matrix.columns);
+  int steps = kChunkSteps;
+  while (steps < kBlockSteps && steps * Math::kValues < group) steps *= 2;
+  return steps;
+}
+
+MOE_INLINE Floats add_partial(Floats total, Floats partial, Floats scale) { return fma(partial, scale, total); }
+// The same bits as with a scale of 1.
+MOE_INLINE Floats add_partial(Floats total, Floats partial) { return partial + total; }
+
+}  // namespace moe::cpu
