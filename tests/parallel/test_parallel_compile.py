@@ -52,7 +52,7 @@ def test_one_training_graph_serves_any_token_count(plan):
 
 @on_ranks(2)
 def test_a_rank_with_no_tokens_and_no_experts_compiles():
-    plain = make_layer(1, 1)
+    plain = make_layer(1, 1, renormalize=True)
     sharded = sharded_copy(plain, "all_to_all")
     assert_trains_alike(plain, sharded, (2, 0), call=compiled(sharded, "inductor"))
 
