@@ -1,7 +1,10 @@
 """Shapes on both sides of each rule by which the host picks a kernel's path, where the small cases take only one."""
 
+import ctypes
+
 import pytest
 import torch
+from gpu_launches import launching
 from tiny_models import tiny_model, token_ids
 from torch.testing import assert_close
 
@@ -11,6 +14,16 @@ from moe_hal.conformance.kit import compare, inputs, kernel_calls, quantized
 from moe_hal.conformance.kit.inputs import FLOAT_DTYPES, LAYOUTS, normal
 from moe_hal.conformance.kit.subject import Subject
 from moe_hal.integrations.transformers import register
+from moe_hal.native import build
+from moe_hal_metax import emulator
+
+GEMMS = {
+    "streamed": "StreamingGemm",
+    "tiled": "TiledGemm",
+    "tiled_grad": "WeightGrad",
+    "sliced": "AddSlices",
+    "run_sums": "RunSums",
+}
 
 
 @pytest.fixture
@@ -18,6 +31,12 @@ def metax(monkeypatch):
     monkeypatch.setenv("MOE_HAL_EMULATE", "1")
     torch.manual_seed(0)
     return Subject("metax", moe_hal.get_backend("metax"), lambda call: None)
+
+
+@pytest.fixture(scope="module")
+def only():
+    library = ctypes.CDLL(str(build(emulator.recipe(emulator._chosen_options()))))
+    return lambda *gemms: launching(library, GEMMS, gemms)
 
 
 @pytest.mark.parametrize("routes", [1024, 1025, 40_000], ids=["one_launch", "two_launches", "several_tiles_a_chunk"])
@@ -57,33 +76,38 @@ FORMS = ["dense", "transposed", *quantized.FORMATS]
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("sizes", "depth"),
-    [([5, 0, 1], 2112), ([30, 0, 1], 288), ([135, 0, 40], 96)],
+    ("gemm", "sizes", "depth"),
+    [("streamed", [5, 0, 1], 2112), ("streamed", [30, 0, 1], 288), ("tiled", [135, 0, 40], 96)],
     ids=["streamed_by_most_sharers", "streamed_for_want_of_tiles", "tiled"],
 )
-def test_gemm(metax, sizes, depth, form, dtype):
+def test_gemm(metax, only, gemm, sizes, depth, form, dtype):
     arguments = inputs.gemm_arguments(sizes, 136, depth, dtype, tail=5)
-    compare.by_rows(metax, grouped_gemm, **arguments | {"weight": in_form(form, 3, 136, depth, dtype)})
+    with only(gemm):
+        compare.by_rows(metax, grouped_gemm, **arguments | {"weight": in_form(form, 3, 136, depth, dtype)})
 
 
 @pytest.mark.parametrize(
     "activation", ["silu", Activation("gpt_oss", 1.5, True), "relu2"], ids=["halves", "by_turns", "ungated"]
 )
 @pytest.mark.parametrize("form", FORMS[:2])
-@pytest.mark.parametrize("tokens", [3, 70], ids=["streamed", "tiled"])
-def test_gates_meet_their_ups_across_spans(metax, tokens, form, activation):
+@pytest.mark.parametrize(("gemm", "tokens"), [("streamed", 3), ("tiled", 70)])
+def test_gates_meet_their_ups_across_spans(metax, only, gemm, tokens, form, activation):
     options = {"activation": activation, "biases": True, "dropped": 0.2}
     arguments = inputs.experts_arguments(tokens, 3, 2, 40, 136, torch.float32, **options)
     arguments["w13"] = in_form(form, *arguments["w13"].shape, torch.float32)
     compare.by_rows(metax, compare.gradients(fused_experts, "x"), **arguments, upstream=arguments["x"])
-    compare.by_rows(metax, fused_experts, **arguments)
+    with only(gemm):
+        compare.by_rows(metax, fused_experts, **arguments)
 
 
-@pytest.mark.parametrize(("height", "width"), [(130, 9), (1, 70), (1, 3)], ids=["tiled", "one_row", "one_narrow_row"])
-def test_weight_gradient_of_long_runs_is_sliced(metax, height, width):
+@pytest.mark.parametrize(
+    ("height", "width"), [(130, 9), (1, 70), (1, 3)], ids=["tiled_in_slices", "one_row", "one_narrow_row"]
+)
+def test_weight_gradient_of_long_runs(metax, only, height, width):
     sizes = [2400, 0, 2]
     grad, rows = (inputs.run_rows(sizes, size, torch.bfloat16, tail=3) for size in (height, width))
-    compare.as_sums(metax, kernel_calls.grouped_weight_grad, grad=grad, rows=rows, offsets=inputs.offsets_of(sizes))
+    with only("sliced", "tiled_grad") if height > 1 else only("run_sums"):
+        compare.as_sums(metax, kernel_calls.grouped_weight_grad, grad=grad, rows=rows, offsets=inputs.offsets_of(sizes))
 
 
 def test_aux_loss_over_several_blocks(metax):

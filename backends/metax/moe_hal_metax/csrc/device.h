@@ -56,6 +56,7 @@ class Device {
   void run(int64_t blocks, const Kernel& kernel) {
     if (blocks > INT32_MAX) fail("it needs more than 2^31 blocks");
     if (failed_) return;
+    report_launch<Kernel>();
     MOE_LAUNCH(enter<Kernel>, static_cast<unsigned>(blocks), kThreads, typename Kernel::Shared, stream_, kernel);
     check(MOE_RUNTIME(GetLastError)());
   }

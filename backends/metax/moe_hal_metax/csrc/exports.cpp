@@ -46,6 +46,8 @@ MOE_SERVE(fused_permute, FusedPermuteArgs)
 MOE_SERVE(fused_experts, FusedExpertsArgs)
 MOE_SERVE(fused_activation_grad, FusedActivationGradArgs)
 
+MOE_EXPORT void moe_observe_launches(LaunchObserver observer) { launch_observer = observer; }
+
 MOE_EXPORT const char* moe_last_error() { return last_error; }
 
 }  // namespace moe::metax

@@ -18,6 +18,8 @@ std::string& last_error() {
   return message;
 }
 
+MOE_EXPORT void moe_observe_launches(LaunchObserver observer) { launch_observer = observer; }
+
 MOE_EXPORT const char* moe_last_error() { return last_error().c_str(); }
 
 MOE_EXPORT int moe_xpu_compiler_version() { return __INTEL_LLVM_COMPILER; }

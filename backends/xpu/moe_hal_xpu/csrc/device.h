@@ -100,6 +100,7 @@ class Device {
 
   template <class Kernel>
   void run(int64_t blocks, const Kernel& kernel) {
+    report_launch<Kernel>();
     for (int64_t first = 0; first < blocks; first += kMostGroupsPerLaunch) {
       const sycl::nd_range<1> range(lesser(blocks - first, kMostGroupsPerLaunch) * kThreads, kThreads);
       const Entry<Kernel> entry{kernel, first, emulated_ ? &rejected_ : nullptr};

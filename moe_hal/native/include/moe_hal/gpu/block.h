@@ -23,6 +23,16 @@
 
 namespace moe::gpu {
 
+// Lets a test see which kernels a call chose. A backend exports `moe_observe_launches`, which sets it.
+using LaunchObserver = void (*)(const char* name);
+inline LaunchObserver launch_observer = nullptr;
+
+// For `Device::run`. The name that the observer gets includes the kernel's type.
+template <class Kernel>
+void report_launch() {
+  if (launch_observer) launch_observer(__PRETTY_FUNCTION__);
+}
+
 constexpr int kThreads = 256;
 
 struct NoShared {};
