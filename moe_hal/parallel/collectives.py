@@ -3,6 +3,7 @@
 Torch's own all-reduce sums in backward too, which multiplies by the number of ranks when each holds the whole loss.
 """
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_hal.layers.ranks import sum_over_ranks
+
+_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Ranks(NamedTuple):
@@ -23,6 +26,34 @@ class Ranks(NamedTuple):
     def of(mesh: DeviceMesh) -> "Ranks":
         group = mesh.get_group(mesh.ndim - 1)
         return Ranks(group.group_name, group.size(), group.rank())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled module holds one rank's share, so only a rank in the same place may open it."""
+        return _rejoin, tuple(self)
+
+
+def _rejoin(name: Any, size: int, rank: int) -> Ranks:
+    with suppress(RuntimeError):  # This process has no such group.
+        group = torch._C._distributed_c10d._resolve_process_group(name)
+        if (group.size(), group.rank()) == (size, rank):
+            return Ranks(name, size, rank)
+    raise ValueError(
+        f"this pickle holds only the experts of rank {rank} of {size}, and this process is not in that place; "
+        "to move a sharded model, save its state_dict with torch.distributed.checkpoint"
+    )
+
+
+def signature(x: Tensor, weights: Tensor) -> int:
+    """What decides a layer's collectives. Were it to differ between ranks, they would hang or swap garbage."""
+    dtype = _FLOAT_TYPES.index(x.dtype)
+    return 8 * dtype + (4 + 2 * x.requires_grad + weights.requires_grad if torch.is_grad_enabled() else 0)
+
+
+def gather_from_ranks(tensor: Tensor, group: str, size: int) -> Tensor:
+    """Every rank's tensor, stacked."""
+    collectives = torch.ops._c10d_functional
+    result: Tensor = collectives.wait_tensor(collectives.all_gather_into_tensor(tensor[None], size, group))
+    return result
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from moe_hal.operators import checks
-from moe_hal.parallel.collectives import Ranks, all_to_all, apply
+from moe_hal.parallel.collectives import Ranks, all_to_all, apply, signature
 from moe_hal.torch_ops.counting import count_routes
 from moe_hal.torch_ops.layout import combine, gather_rows, sort_routes
+
+_SIGNATURES = 32
 
 
 class Traffic(NamedTuple):
@@ -54,19 +56,19 @@ def dispatch_and_combine(
     dispatch: Dispatch,
     local_experts: Callable[[Tensor, Tensor, Tensor], Tensor],
     expert_map: Tensor,
+    layer: Tensor,
     x: Tensor,
     weights: Tensor,
     ids: Tensor,
 ) -> Tensor:
-    """What `fused_experts` gives with all the experts, when `local_experts(x, weights, ids)` runs only this rank's."""
+    """What `fused_experts` gives with all the experts, when `local_experts(x, weights, ids)` runs only this rank's.
+
+    `layer` is a number that tells this layer from the model's others.
+    """
     ranks, experts_per_rank, fixed, device = dispatch
-    checks.check_floats("x", x, "[T, H]", (None, None))
-    ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x)
-    weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x)
-    x = checks.autocast(x)  # Before it travels.
     top_k = ids.shape[1]
     counts = count_routes(ids // experts_per_rank, ranks.size)
-    sent, received, routes = _measure_traffic(counts, _signature(x, weights), ranks) if fixed is None else fixed
+    sent, received, routes = fixed or _measure_traffic(counts, layer * _SIGNATURES + signature(x, weights), ranks)
 
     destinations = torch.where(counts > 0, torch.arange(ranks.size, device=x.device), -1)
     order, slots = _select(destinations, None, ranks.size, sum(sent), device)
@@ -86,22 +88,19 @@ def dispatch_and_combine(
     return apply(_Collect, all_to_all(guests, received, sent, ranks.group), order, slots, device)
 
 
-def _signature(x: Tensor, weights: Tensor) -> int:
-    """What decides the collectives that follow. Were it to differ between ranks, they would hang or swap garbage."""
-    dtype = (torch.float32, torch.bfloat16, torch.float16, torch.float64).index(x.dtype)
-    return 8 * dtype + (4 + 2 * x.requires_grad + weights.requires_grad if torch.is_grad_enabled() else 0)
-
-
-def _measure_traffic(counts: Tensor, signature: int, ranks: Ranks) -> Traffic:
+def _measure_traffic(counts: Tensor, call: Tensor, ranks: Ranks) -> Traffic:
     """`counts` [T, ranks] are each token's routes to each rank. This is the layer's one wait for the device."""
     ones = [1] * ranks.size
-    outgoing = torch.stack(((counts > 0).sum(0), counts.sum(0), counts.new_full((ranks.size,), signature)), dim=1)
+    outgoing = torch.stack(((counts > 0).sum(0), counts.sum(0), call.expand(ranks.size)), dim=1)
     incoming = all_to_all(outgoing, ones, ones, ranks.group)
-    totals = torch.stack((incoming[:, 1].sum(), (incoming[:, 2] != signature).sum()))
+    totals = torch.stack((incoming[:, 1].sum(), (incoming[:, 2] != call).sum()))
     *sizes, routes, disagreements = torch.cat((outgoing[:, 0], incoming[:, 0], totals)).tolist()
     torch._check(
         disagreements == 0,
-        lambda: "the ranks' inputs differ in dtype, requires_grad or grad mode; make them alike, empty ones too",
+        lambda: (
+            "the ranks are calling different layers, or their inputs differ in dtype, requires_grad or grad mode; "
+            "make them alike, empty ones too"
+        ),
     )
     # The compiler cannot see these values, and needs to be told what the operators would otherwise ask.
     for size in (*sizes, routes):

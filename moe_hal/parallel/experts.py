@@ -10,19 +10,23 @@ from torch.distributed.tensor import DTensor
 
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.holder import BIASES, WEIGHTS, AnyWeight, WeightHolder
-from moe_hal.operators.checks import check_shape, device_name
+from moe_hal.layers.steps import reconnect_notes
+from moe_hal.operators import checks
 from moe_hal.operators.experts import fused_experts
 from moe_hal.parallel import cuts
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
 from moe_hal.parallel.cuts import Cut
 from moe_hal.parallel.dispatch import Dispatch, balanced_traffic, dispatch_and_combine
+from moe_hal.parallel.loading import check_load
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
 from moe_hal.parallel.resharding import as_dtensor, from_saved, to_saved
+from moe_hal.parallel.tokens import TokenCheck
+from moe_hal.parallel.wrappers import Unwrappable
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import StoredWeight, read_stored
 
 
-class ShardedExperts(WeightHolder):
+class ShardedExperts(WeightHolder, Unwrappable):
     """Takes the place of `Experts`, with the same call and the same `state_dict`.
 
     Float weights are DTensors, so optimisers' states are sharded and saved rightly too. A DTensor cannot hold a slice
@@ -31,15 +35,19 @@ class ShardedExperts(WeightHolder):
     """
 
     expert_map: Tensor | None
+    number_tensor: Tensor
 
-    def __init__(self, whole: Experts, mesh: DeviceMesh, plan: Plan, top_k: int) -> None:
+    def __init__(self, whole: Experts, mesh: DeviceMesh, plan: Plan, top_k: int, number: int) -> None:
+        """`number` is its place among the model's experts."""
         super().__init__(
             whole.hidden_size, whole.intermediate_size, whole.num_experts, whole.activation, whole._dtype()
         )
         self._trainable, self.backend = dict(whole._trainable), whole.backend
         self.mesh, self.ranks, self.plan = mesh, Ranks.of(mesh), plan
         self.splits_width = isinstance(plan, AllReduce) and plan.split == "width"
+        self.number, self.check_tokens, self.replicas_compared = number, TokenCheck(self.ranks, number), False
         self.register_buffer("expert_map", None, persistent=False)
+        self.register_buffer("number_tensor", None, persistent=False)  # So that layers can share a compiled graph.
         self.w13, self.w2 = whole.w13, whole.w2
         self.set_weights(whole.local("w13"), whole.local("w2"))
         for name in BIASES:
@@ -52,16 +60,22 @@ class ShardedExperts(WeightHolder):
         if isinstance(plan, AllToAll):
             per_rank, tokens = self.cut.b13.sizes[0], plan.static_tokens
             fixed = balanced_traffic(tokens, top_k, self.num_experts, per_rank, self.ranks) if tokens else None
-            self.dispatch = Dispatch(self.ranks, per_rank, fixed, device_name(self.backend))
+            self.dispatch = Dispatch(self.ranks, per_rank, fixed, checks.device_name(self.backend))
         self.register_state_dict_post_hook(_save_by_experts)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(_follow_weights)  # type: ignore[no-untyped-call]
         self.train(whole.training)
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        checks.check_floats("x", x, "[T, H]", (None, self.hidden_size))
+        ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x)
+        weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x)
+        x = checks.autocast(x)  # Before it travels.
         if self.dispatch is not None:
             assert self.expert_map is not None
-            return dispatch_and_combine(self.dispatch, self._run_own, self.expert_map, x, weights, ids)
-        group = self.ranks.group
+            return dispatch_and_combine(
+                self.dispatch, self._run_own, self.expert_map, self.number_tensor, x, weights, ids
+            )
+        group, ids = self.ranks.group, self.check_tokens(x, weights, ids)
         return sum_parts(self._run_own(used_in_parts(x, group), used_in_parts(weights, group), ids), group)
 
     def _run_own(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
@@ -142,10 +156,13 @@ class ShardedExperts(WeightHolder):
     def _map_experts(self) -> None:
         if not self.splits_width:
             self.expert_map = cuts.expert_map(self.cut.b13.sizes, self.ranks.rank, self.w13.device)
+            self.number_tensor = torch.tensor(self.number, device=self.w13.device)
 
     @torch.inference_mode(False)  # There, torch cannot detach a DTensor.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ShardedExperts":
         super()._apply(fn, recurse)
+        for parameter in self.parameters():
+            reconnect_notes(parameter)
         self._map_experts()  # `to_empty` has wiped it, and `type` cast it.
         return self
 
@@ -168,6 +185,7 @@ class ShardedExperts(WeightHolder):
         super()._save_to_state_dict(*arguments, **options)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+        check_load(self, [self.mesh], state_dict, prefix)
         if self.splits_width and type(state_dict.get(f"{prefix}w13.codes")) is Tensor:
             whole = cuts.sliceable(read_stored(state_dict, f"{prefix}w13"), self.activation)
             assert isinstance(whole, QuantizedWeight)
@@ -176,13 +194,17 @@ class ShardedExperts(WeightHolder):
         for name, part, cut in self._sharded_tensors():
             key = prefix + name
             if key in state_dict:
-                check_shape(key, state_dict[key].shape, "of the whole layer's", cut.resized(part.shape, None))
+                checks.check_shape(key, state_dict[key].shape, "of the whole layer's", cut.resized(part.shape, None))
                 mine = from_saved(state_dict[key].detach(), cut, self.mesh)
                 state_dict[key] = mine if "." in name else self._as_held(name, mine)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.plan} on {self.ranks.size} ranks"
+
+
+def experts_in(model: nn.Module) -> list[ShardedExperts]:
+    return [module for module in model.modules() if isinstance(module, ShardedExperts)]
 
 
 def _save_by_experts(experts: ShardedExperts, state_dict: dict[str, Any], prefix: str, _: object) -> None:

@@ -7,8 +7,11 @@ from torch import Tensor, distributed, nn
 from torch.distributed.tensor import DTensor
 
 from moe_hal.layers.ranks import sum_over_ranks
-from moe_hal.parallel.experts import ShardedExperts
+from moe_hal.parallel.agreement import check_agreement, describe_values
+from moe_hal.parallel.experts import ShardedExperts, experts_in
 from moe_hal.parallel.plans import AllToAll
+from moe_hal.parallel.summing import Groups, is_partial, local, sum_over
+from moe_hal.parallel.wrappers import check_none_inside
 
 
 def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
@@ -18,17 +21,22 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
 
 @torch.no_grad()
 def sum_gradients(model: nn.Module) -> None:
-    """Makes every gradient that of the sum of the ranks' losses. Call it on every rank, once before each step.
+    """Makes every gradient that of the sum of the ranks' losses. Call it on every rank, before each step.
 
-    Backward has done this for the experts within one copy of them. This sums the rest.
+    Backward has done this for the experts within one copy of them. This sums the rest. What it has summed before
+    counts once, so it may also follow each micro-batch.
     """
     experts = _sharded_experts(model)
-    *copies, sharing = experts.mesh.get_all_groups()
-    whole, sharded = _whole_and_sharded(model)
-    for group in copies:
-        _sum_over(group, whole + sharded)
-    if isinstance(experts.plan, AllToAll):
-        _sum_over(sharing, whole)
+    if not experts.replicas_compared:  # A model that was sharded on the meta device had no values then.
+        check_agreement(describe_values(dict(model.named_parameters())), experts.mesh)
+        experts.replicas_compared = True
+    for groups, parameters in zip(_groups_to_sum(experts), _whole_and_sharded(model), strict=True):
+        sum_over(groups, parameters, experts.w13.device)
+
+
+def check_summed(experts: ShardedExperts, parameters: dict[str, nn.Parameter]) -> None:
+    if name := _first_partial(experts, parameters):
+        raise _unsummed(name)
 
 
 @torch.no_grad()
@@ -39,12 +47,17 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, stages: distributed.Pr
         stages: In a pipeline, the ranks that hold the rest of the model.
     """
     experts = _sharded_experts(model)
-    whole, sharded = ([_local(p.grad) for p in found if p.grad is not None] for found in _whole_and_sharded(model))
+    partial = _first_partial(experts, dict(model.named_parameters()))
+    whole, sharded = ([local(p.grad) for p in found if p.grad is not None] for found in _whole_and_sharded(model))
     whole_square, sharded_square = (
         nn.utils.get_total_norm(grads).to(experts.w13.device, torch.float32).square() for grads in (whole, sharded)
     )
     square = whole_square + sum_over_ranks(sharded_square, (experts.ranks.group,))
-    norm = sum_over_ranks(square, () if stages is None else (stages.group_name,)).sqrt()
+    stage_groups = () if stages is None else (stages.group_name,)
+    all_groups = (*(group.group_name for group in experts.mesh.get_all_groups()), *stage_groups)
+    if sum_over_ranks(square.new_tensor(float(partial is not None)), all_groups):  # So that none is left waiting.
+        raise _unsummed(partial or "a parameter on another rank")
+    norm = sum_over_ranks(square, stage_groups).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # As in torch.
     for grad in whole + sharded:
         grad.mul_(factor)
@@ -53,9 +66,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, stages: distributed.Pr
 
 def _sharded_experts(model: nn.Module) -> ShardedExperts:
     """One layer's, which stands for all."""
-    found = [module for module in model.modules() if isinstance(module, ShardedExperts)]
+    found = experts_in(model)
     if not found:
         raise ValueError(f"{type(model).__name__} has no sharded experts; call shard_experts first")
+    check_none_inside(model)
     if any(experts.mesh != found[0].mesh or type(experts.plan) is not type(found[0].plan) for experts in found):
         raise ValueError("these layers were sharded with different meshes or plans; pass the model's parts singly")
     ours = {id(parameter) for experts in found for parameter in experts.parameters()}
@@ -70,19 +84,23 @@ def _whole_and_sharded(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Pa
     return [p for p in parameters if not isinstance(p, DTensor)], [p for p in parameters if isinstance(p, DTensor)]
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def _groups_to_sum(experts: ShardedExperts) -> tuple[Groups, Groups]:
+    """The ranks over which backward leaves a gradient in parts: a whole parameter's, and a sharded one's."""
+    *copies, sharing = experts.mesh.get_all_groups()
+    for_whole = [*copies, sharing] if isinstance(experts.plan, AllToAll) else copies
+    return [group for group in for_whole if group.size() > 1], [group for group in copies if group.size() > 1]
 
 
-def _sum_over(group: distributed.ProcessGroup, parameters: list[nn.Parameter]) -> None:
-    # A parameter that only some ranks used needs zeros from the others. One that none used keeps its None.
-    used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=parameters[0].device)
-    distributed.all_reduce(used, group=group)
-    pending = []
-    for parameter, users in zip(parameters, used.tolist(), strict=True):
-        if users:
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = grad.to_dense() if grad.is_sparse else grad
-            pending.append(distributed.all_reduce(_local(parameter.grad), group=group, async_op=True))
-    for work in pending:
-        work.wait()
+def _first_partial(experts: ShardedExperts, parameters: dict[str, nn.Parameter]) -> str | None:
+    for_whole, for_sharded = _groups_to_sum(experts)
+    for name, parameter in parameters.items():
+        if (for_sharded if isinstance(parameter, DTensor) else for_whole) and is_partial(parameter):
+            return name
+    return None
+
+
+def _unsummed(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"the gradient of {name} is only one rank's part; call moe_hal.parallel.sum_gradients(model) on every rank, "
+        "after the last backward and before clipping or stepping"
+    )

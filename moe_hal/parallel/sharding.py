@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_hal.layers.moe import MoE
+from moe_hal.layers.replaced import retire_module
 from moe_hal.layers.router import Router
 from moe_hal.parallel import cuts
-from moe_hal.parallel.agreement import Facts, check_agreement, check_mesh, checksum, describe_tensors
+from moe_hal.parallel.agreement import Facts, check_agreement, check_mesh, describe_tensors, describe_values
 from moe_hal.parallel.experts import ShardedExperts
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
+from moe_hal.parallel.watching import watch
+from moe_hal.parallel.wrappers import check_none_around, check_none_inside
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _ROUTER_OPTIONS = ("top_k", "score", "renormalize", "scale", "groups", "balanced", "bias_update_rate")
@@ -21,15 +24,16 @@ _ROUTER_OPTIONS = ("top_k", "score", "renormalize", "scale", "groups", "balanced
 def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
     """Leaves each rank only its share of the routed experts of every `MoE` in `model`, in place. It returns the model.
 
-    Every rank of the mesh must call it, and before making an optimiser. A model on the meta device stays there, so that
-    `to_empty` then allocates only the share.
+    Every rank of the mesh must call it. A model on the meta device stays there, so that `to_empty` then allocates only
+    the share. An optimiser that was made earlier refuses to step.
 
     Args:
         mesh: Its last dimension divides the experts. Any before it hold copies of them, and have their own tokens.
         plan: `AllToAll` or `AllReduce`.
 
     Raises:
-        ValueError: The ranks disagree on the layers or the plan, or the plan does not fit a layer. Nothing has changed.
+        ValueError: The ranks disagree on the model or the plan, the plan does not fit a layer, or the model has
+            gradients, DDP or FSDP. Nothing has changed.
     """
     check_mesh(mesh)
     if not isinstance(plan, (AllToAll, AllReduce)):
@@ -37,10 +41,12 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
     layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
     if any(isinstance(layer.experts, ShardedExperts) for layer in layers.values()):
         raise ValueError("these experts are sharded already; to change the plan, load their checkpoint in a new model")
+    check_none_inside(model)
+    check_none_around(list(layers.values()))
     facts = {"the plan": repr(plan), "the number of MoE layers": str(len(layers))}
     for name, layer in layers.items():
         facts |= _describe(name, layer)
-    check_agreement(facts, mesh)
+    check_agreement(facts | describe_values(dict(model.named_parameters())), mesh, refusal=_old_gradient(model))
     if not layers:
         raise ValueError(
             f"{type(model).__name__} holds no moe_hal.MoE layer; for a model from transformers, use "
@@ -55,14 +61,26 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
     _check_untied(model, users_of_experts.keys())
 
     groups = tuple(str(group.group_name) for group in mesh.get_all_groups())
-    for users in users_of_experts.values():
-        experts = ShardedExperts(users[0].experts, mesh, plan, users[0].router.top_k)
+    for number, users in enumerate(users_of_experts.values()):
+        experts = ShardedExperts(users[0].experts, mesh, plan, users[0].router.top_k, number)
+        retire_module(users[0].experts, experts)
         for layer in users:
             layer.register_module("experts", experts)
             layer.token_groups = groups if isinstance(plan, AllToAll) else groups[:-1]
+            layer.register_forward_pre_hook(check_none_inside)
+            watch(layer)
             if isinstance(plan, AllToAll) and plan.static_tokens:
                 layer.router.register_forward_pre_hook(_StaticTerms(plan.static_tokens))
+    watch(model)
     return model
+
+
+def _old_gradient(model: nn.Module) -> str | None:
+    """Nothing tells whether it is this rank's part or the sum."""
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None and not parameter.is_meta and parameter.grad.any():
+            return f"{name} has a gradient from before sharding; take its step or drop it, and call zero_grad() first"
+    return None
 
 
 def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
@@ -98,7 +116,7 @@ def _describe(name: str, layer: MoE) -> Facts:
         **describe_tensors(layer, name),
         **{f"{name}'s {option}": repr(getattr(layer.router, option)) for option in _ROUTER_OPTIONS},
         f"{name}'s activation": repr(layer.experts.activation),
-        f"the values of {name}'s router": checksum(layer.router.weight),
+        **describe_values(dict(layer.named_buffers(name))),
     }
 
 

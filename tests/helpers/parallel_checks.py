@@ -1,7 +1,10 @@
 """Compares a sharded layer with the same layer in one process. Every rank works out the whole answer for itself."""
 
 import copy
+import io
+from contextlib import contextmanager
 
+import pytest
 import torch
 from rank_pools import world_mesh
 from torch import distributed
@@ -79,3 +82,34 @@ def assert_trains_alike(plain, sharded, sequences=(3, 1, 4, 2), *, call=None, ma
 
 def alone():
     return world_mesh(distributed.get_world_size()).get_group(1)
+
+
+def pickled(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def unpickled(data, weights_only=True):
+    return torch.load(io.BytesIO(data), weights_only=weights_only)
+
+
+def files_of_all_ranks(value):
+    """What `torch.save` writes on each rank."""
+    files = [None] * distributed.get_world_size()
+    distributed.all_gather_object(files, pickled(value))
+    return files
+
+
+@contextmanager
+def refused(model, error, message):
+    """The block must raise, and leave every tensor of `model` as it was."""
+
+    def held():
+        tensors = (*model.named_parameters(), *model.named_buffers())
+        return {name: (t.to_local() if isinstance(t, DTensor) else t).detach().clone() for name, t in tensors}
+
+    before = held()
+    with pytest.raises(error, match=message):
+        yield
+    assert_close(held(), before, rtol=0, atol=0)

@@ -16,9 +16,11 @@ from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
 from moe_hal.layers.holder import AnyWeight
 from moe_hal.parallel import cuts
-from moe_hal.parallel.agreement import check_agreement, check_mesh, checksum, describe_tensors
+from moe_hal.parallel.agreement import check_agreement, check_mesh, describe_tensors, sampled_checksum
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
 from moe_hal.parallel.plans import AllReduce
+from moe_hal.parallel.tokens import TokenCheck
+from moe_hal.parallel.wrappers import Unwrappable
 from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, replace_weight
 
@@ -47,7 +49,8 @@ def load_sharded(
         raise TypeError(f"plan must be AllReduce('experts') or AllReduce('width'), but is {plan!r}")
     model, pending = load_but_experts(str(name), dtype)
     facts = {"the plan": repr(plan), "the quantization": repr(quantization), **describe_tensors(model, "")}
-    check_agreement({**facts, "the embeddings' values": checksum(model.get_input_embeddings().weight)}, mesh)
+    tensors = {key: tensor for key, tensor in model.state_dict().items() if key not in pending}
+    check_agreement(facts | _sampled(tensors), mesh)
     matrices = list(expert_matrices(model).items())
     if not matrices:
         raise ValueError(f"{type(model).__name__} has no experts that moe_hal can serve")
@@ -55,12 +58,23 @@ def load_sharded(
         register()
     model.set_experts_implementation(IMPLEMENTATION)
 
-    for (up_key, up), (down_key, down) in zip(matrices[::2], matrices[1::2], strict=True):
+    ranks = Ranks.of(mesh)
+    for number, ((up_key, up), (down_key, down)) in enumerate(zip(matrices[::2], matrices[1::2], strict=True)):
         w13, w2 = _whole(up, pending.pop(up_key, None)), _whole(down, pending.pop(down_key, None))
+        check_agreement(_sampled({up_key: w13, down_key: w2}), mesh)
         if quantization and not (isinstance(w13, Tensor) and isinstance(w2, Tensor)):
             raise ValueError(f"{str(name)!r} is quantised already, and rounding it again would add error")
-        _keep_share(up, down, w13, w2, Ranks.of(mesh), plan, quantization)
+        _keep_share(up, down, w13, w2, ranks, plan, quantization)
+        up.module.forward = partial(_forward_in_parts, up.module, TokenCheck(ranks, number))
+    for module in model.modules():  # The outermost one that is loaded refuses, before anything has changed.
+        if any(isinstance(inner, Unwrappable) for inner in module.modules()):
+            module.register_load_state_dict_pre_hook(_refuse_to_load)
     return model
+
+
+def _sampled(weights: Mapping[str, AnyWeight]) -> dict[str, str]:
+    tensors = {key: weight if isinstance(weight, Tensor) else weight.operand().data for key, weight in weights.items()}
+    return {f"the values of {key}": sampled_checksum(tensor) for key, tensor in tensors.items()}
 
 
 def _whole(matrix: ExpertMatrix, read: Callable[[], AnyWeight] | None) -> AnyWeight:
@@ -120,7 +134,7 @@ def _keep_share(
             b2.data = torch.zeros_like(b2)
     module.requires_grad_(False)
     module.register_state_dict_pre_hook(_refuse_to_save)
-    module.forward = partial(_forward_in_parts, module, ranks.group)
+    module.unwrappable = Unwrappable()
 
 
 def _map_ids(module: Any, sizes: tuple[int, ...], rank: int) -> None:
@@ -135,11 +149,20 @@ def _norm_by_global_id(module: Any, first: int, rows: Tensor, local_ids: Tensor)
 
 
 def _forward_in_parts(
-    module: Any, group: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any, check_tokens: TokenCheck, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    ids = top_k_index if module.expert_map is None else module.expert_map[top_k_index]
+    group, ids = check_tokens.ranks.group, check_tokens(hidden_states, top_k_weights, top_k_index)
+    ids = ids if module.expert_map is None else module.expert_map[ids]
     x, weights = used_in_parts(hidden_states, group), used_in_parts(top_k_weights, group)
     return sum_parts(ALL_EXPERTS_FUNCTIONS[IMPLEMENTATION](module, x, ids, weights), group)
+
+
+def _refuse_to_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+    for name, experts in module.named_modules(prefix=prefix.removesuffix(".")):
+        if isinstance(getattr(experts, "unwrappable", None), Unwrappable):
+            own = tuple(f"{name}.{part}".removeprefix(".") for part in ("gate_up_proj", "up_proj", "down_proj"))
+            if key := next((key for key in state_dict if key.startswith(own)), None):
+                raise ValueError(f"this rank holds only a share of {key}; call load_sharded on the new checkpoint")
 
 
 def _refuse_to_save(*_: object) -> None:

@@ -1,12 +1,18 @@
 """transformers' models with their experts spread over ranks."""
 
+import copy
+
 import pytest
 import torch
+from parallel_checks import files_of_all_ranks, refused, unpickled
 from quantized_checkpoints import sizes, write_checkpoint
 from rank_pools import run_on, torchrun, world_mesh
 from tiny_models import FAMILIES, save_tiny_model, token_ids
 from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from moe_hal.cli import app
@@ -78,6 +84,35 @@ def misuse(folder):
 def test_misuse_is_named(tmp_path):
     save_tiny_model(tmp_path, "ergo")
     run_on(2, misuse, tmp_path)
+
+
+def mistake_shares(folder, split):
+    model, rank = load_sharded(folder / "0", world_mesh(), AllReduce(split)), distributed.get_rank()
+    ids, whole = token_ids(), AutoModelForCausalLM.from_pretrained(folder / "1").state_dict()
+    expected = model(ids).logits
+    for other, message in [(ids.flip(1), "different tokens"), (ids[:, 1:], r"have \[.*\] tokens")]:
+        with pytest.raises(RuntimeError, match=message):
+            model(other if rank else ids)
+    with refused(model, ValueError, "DDP cannot be combined"):
+        DistributedDataParallel(model)
+    with refused(model, ValueError, "FSDP cannot be combined"):
+        fully_shard(model.model.layers[0], mesh=world_mesh())
+    with refused(model, ValueError, "holds only a share of model.layers.0"):
+        model.load_state_dict(whole)
+    experts = model.model.layers[0].mlp.experts
+    with pytest.raises(ValueError, match=f"only the experts of rank {1 - rank} of 2"):
+        unpickled(files_of_all_ranks(experts)[1 - rank], weights_only=False)
+    with pytest.raises(ValueError, match=r"disagree on the values of .*down_proj"):
+        load_sharded(folder / str(rank), world_mesh(), AllReduce(split))
+    assert_close(copy.deepcopy(model)(ids).logits, expected)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_share_is_not_mistaken_for_the_whole(tmp_path, split):
+    model = save_tiny_model(tmp_path / "0", "qwen3_moe")
+    model.model.layers[-1].mlp.experts.down_proj.data.mul_(2)
+    model.save_pretrained(tmp_path / "1")
+    run_on(2, mistake_shares, tmp_path, split)
 
 
 @pytest.mark.parametrize(("option", "sampling"), [("--ep", []), ("--tp", ["--temperature", "1"])])

@@ -1,0 +1,60 @@
+"""Watches the loads and the optimiser steps of a module that holds sharded experts, and of its copies."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from moe_hal.layers.steps import check_steps_with, parameters_of
+from moe_hal.parallel.experts import ShardedExperts, experts_in
+from moe_hal.parallel.gradients import check_summed
+from moe_hal.parallel.loading import check_load
+from moe_hal.parallel.resharding import why_foreign
+
+_WATCHED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def watch(module: nn.Module) -> None:
+    if module not in _WATCHED:
+        module.register_load_state_dict_pre_hook(_Watch(module))
+
+
+class _Watch:
+    """A hook before loading. It is copied and pickled with its module, and then enrols the copy too."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        if module is not None:
+            _WATCHED.add(module)
+        self.module = None if module is None else weakref.ref(module)
+        check_steps_with(_check_step)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Watch, (self.module and self.module(),)
+
+    def __call__(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
+        check_load(module, list(dict.fromkeys(experts.mesh for experts in experts_in(module))), state_dict, prefix)
+
+
+def _check_step(optimizer: Optimizer) -> None:
+    held = {id(parameter) for parameter in parameters_of(optimizer)}
+    for module in list(_WATCHED):
+        found = experts_in(module) if hasattr(module, "_modules") else []  # Its unpickling may have been refused.
+        for experts in found:
+            _check_state(optimizer, experts)
+        if found:
+            check_summed(found[0], {name: p for name, p in module.named_parameters() if id(p) in held})
+
+
+def _check_state(optimizer: Optimizer, experts: ShardedExperts) -> None:
+    """Torch's optimisers load any state without a look at it, and have no hook that could be set beforehand."""
+    for name, parameter in experts.named_parameters():
+        for kind, state in optimizer.state.get(parameter, {}).items():
+            if isinstance(parameter, DTensor) and isinstance(state, Tensor) and state.ndim:
+                if not isinstance(state, DTensor) or state.ndim != parameter.ndim:
+                    reason: str | None = "was saved under another plan, or with none"
+                else:
+                    reason = why_foreign(state, experts.mesh)
+                if reason:
+                    raise ValueError(f"the optimiser's {kind} for the experts' {name} {reason}")

@@ -1,0 +1,106 @@
+"""DDP and FSDP are refused around and inside sharded layers, in either order."""
+
+import pytest
+import torch
+from parallel_checks import PLANS, make_layer, refused, sharded_copy
+from rank_pools import on_ranks, world_mesh
+from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from moe_hal.parallel import shard_experts, sum_gradients
+
+REFUSAL = "(DDP|FSDP) cannot be combined with sharded experts"
+
+
+def ddp(module, ignored):
+    names = [name for name, p in module.named_parameters() if any(p is other for other in ignored.parameters())]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
+    return DistributedDataParallel(module)
+
+
+WRAPPERS = {
+    "ddp": ddp,
+    "fsdp1": lambda module, ignored: FullyShardedDataParallel(
+        module, device_id=torch.device("cpu"), ignored_states=list(ignored.parameters()) or None
+    ),
+    "fsdp2": lambda module, ignored: fully_shard(module, mesh=world_mesh(), ignored_params=set(ignored.parameters())),
+}
+each_wrapper = pytest.mark.parametrize("wrapper", WRAPPERS)
+
+
+def make_model():
+    return nn.Sequential(nn.Linear(32, 32), make_layer(hidden=32, width=64, num_shared_experts=1))
+
+
+@each_wrapper
+@pytest.mark.parametrize("plan", PLANS)
+@on_ranks(2)
+def test_wrapping_sharded_layers_is_refused_and_changes_nothing(wrapper, plan):
+    for format in (None, "int4"):  # DDP takes quantised shares for buffers, and would overwrite them.
+        plain, x = make_model(), torch.randn(5, 32)
+        if format:
+            plain[1].experts.quantize(format)
+        for part, ignored in [("", None), ("", "1"), ("", "1.experts"), ("1", None), ("1.experts", None)]:
+            model = sharded_copy(plain, plan)
+            outer = nn.Sequential(model.get_submodule(part), nn.Linear(1, 1))
+            with refused(model, ValueError, REFUSAL):
+                WRAPPERS[wrapper](outer, model.get_submodule(ignored) if ignored else nn.Identity())
+            assert_close(model(x), plain(x))
+
+
+@on_ranks(2)
+def test_composable_ddp_and_nested_fsdp_are_refused():
+    model = sharded_copy(make_model(), "all_to_all")
+    with refused(model, ValueError, REFUSAL):
+        fully_shard(model[1].experts, mesh=world_mesh())
+    with refused(model, ValueError, REFUSAL):
+        replicate(model)(torch.randn(5, 32))
+
+
+@each_wrapper
+@pytest.mark.parametrize("ignored", [None, "1", "1.experts"])
+@on_ranks(2)
+def test_sharding_a_wrapped_model_or_a_layer_of_it_is_refused(wrapper, ignored):
+    model = make_model()
+    layer, experts = model[1], model[1].experts
+    wrapped = WRAPPERS[wrapper](model, model.get_submodule(ignored) if ignored else nn.Identity())
+    for part in (wrapped, model, layer):
+        with pytest.raises(ValueError, match=REFUSAL):
+            shard_experts(part, world_mesh(), PLANS["all_to_all"])
+    assert layer.experts is experts
+
+
+@each_wrapper
+@pytest.mark.parametrize("part", ["router", "shared"])
+@on_ranks(2)
+def test_a_wrapper_inside_a_layer_is_refused_at_set_up_or_before_forward(wrapper, part):
+    before, after = make_model()[1], sharded_copy(make_model()[1], "all_to_all")
+    for layer in (before, after):
+        setattr(layer, part, WRAPPERS[wrapper](getattr(layer, part), nn.Identity()))
+    with pytest.raises(ValueError, match=REFUSAL):
+        shard_experts(before, world_mesh(), PLANS["all_to_all"])
+    with pytest.raises(ValueError, match=REFUSAL):
+        after(torch.randn(5, 32))
+
+
+@each_wrapper
+@on_ranks(2)
+def test_the_gradients_of_a_wrapper_beside_a_layer_are_not_summed(wrapper):
+    model = sharded_copy(make_model(), "all_to_all")
+    model[0] = WRAPPERS[wrapper](model[0], nn.Identity())
+    with pytest.raises(ValueError, match=REFUSAL):
+        sum_gradients(model)
+
+
+@on_ranks(2)
+def test_other_wrappers_and_a_dropped_ddp_are_no_obstacle():
+    model, x = DistributedDataParallel(make_model()).module, torch.randn(5, 32)
+    expected = model(x)
+    shard_experts(model, world_mesh(), PLANS["all_to_all"])
+    model[1] = checkpoint_wrapper(model[1])
+    model.load_state_dict(model.state_dict())
+    assert_close(model(x), expected)
