@@ -11,7 +11,8 @@ from moe_hal.backend.contract import (
 )
 from moe_hal.backend.memory import empty
 from moe_hal.backend.ranges import check_ids, check_offsets, check_slots, local_ids
-from moe_hal.weights.operand import FORMATS, Weight
+from moe_hal.weights.formats import FORMATS
+from moe_hal.weights.operand import Weight
 
 __all__ = [
     "CONTRACT_VERSION",

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.bench.presets import Layer
-from moe_hal.weights.formats import MXFP4_GROUP_SIZE, Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
-from moe_hal.weights.operand import FORMATS
+from moe_hal.weights.formats import FORMATS, MXFP4_GROUP_SIZE, Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
 
 # A prime, so that the repeats never line up with rows or experts.
 _PERIOD = 1_000_003

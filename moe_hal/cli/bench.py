@@ -26,8 +26,7 @@ from moe_hal.bench.presets import PRESETS, parse_layer
 from moe_hal.bench.timing import Progress
 from moe_hal.cli import bench_tables
 from moe_hal.cli.common import DeviceOption, Dtype, describe, err, fail, out, reporting_errors, require_transformers
-from moe_hal.weights.formats import INT4_GROUP_SIZES
-from moe_hal.weights.operand import FORMATS
+from moe_hal.weights.formats import FORMATS, INT4_GROUP_SIZES
 
 DEFAULT_PRESET = "qwen3-30b-a3b"
 

@@ -8,7 +8,7 @@ from moe_hal.backend.selection import Backend
 from moe_hal.conformance.kit.calls import KernelCall
 from moe_hal.conformance.kit.inputs import FLOAT_DTYPES, dtype_name
 from moe_hal.conformance.settings import Settings
-from moe_hal.weights.operand import FORMATS
+from moe_hal.weights.formats import FORMATS
 
 OUTCOMES = ("passed", "failed", "stand-in", "skipped")
 

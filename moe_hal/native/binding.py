@@ -16,7 +16,8 @@ from torch import Tensor
 from moe_hal.backend import memory, ranges
 from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS, ExpertWeights, Kernels, RouteOptions, SortedRoutes
 from moe_hal.options import ACTIVATIONS, SCORES, Activation
-from moe_hal.weights.operand import FORMATS, Weight
+from moe_hal.weights.formats import FORMATS
+from moe_hal.weights.operand import Weight
 
 Fields = Sequence[int]
 

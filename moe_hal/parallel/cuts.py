@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_hal.layers.holder import AnyWeight
 from moe_hal.options import Activation
-from moe_hal.weights.formats import Fp8Weight, QuantizedWeight
+from moe_hal.weights.formats import QuantizedWeight
 
 
 class Cut(NamedTuple):
@@ -90,10 +90,10 @@ def cut_width(w13: AnyWeight, w2: AnyWeight, activation: Activation, ranks: int)
     """Cuts between the hidden units, and never through a block of scales. `w13` is as `sliceable` gives it."""
     width, runs = w2.shape[2], _runs(activation)
     rows_per_unit = activation.projections // runs
-    block_rows, block_columns, packing = _block_rows(w13, runs), 0, 1
+    block_rows, block_columns, packing = 0 if isinstance(w13, Tensor) else w13.rows_with_one_scale(runs), 0, 1
     if isinstance(w2, QuantizedWeight):
         operand = w2.operand()
-        packing = width // operand.data.shape[2]
+        packing = w2.packing
         block_columns = operand.block_columns if operand.block_columns < width else 0
     step = math.lcm(max(block_rows, 1) // math.gcd(max(block_rows, 1), rows_per_unit), block_columns or packing)
     dense = isinstance(w13, Tensor) or isinstance(w2, Tensor)
@@ -117,31 +117,8 @@ def cut_width(w13: AnyWeight, w2: AnyWeight, activation: Activation, ranks: int)
 
 def sliceable(w13: AnyWeight, activation: Activation) -> AnyWeight:
     """The same values, with a scale for each row if the blocks of scales do not start where gate and up do."""
-    if not isinstance(w13, Fp8Weight):
-        return w13
-    operand, runs, rows = w13.operand(), _runs(activation), w13.shape[1]
-    assert operand.scale is not None
-    if w13.block is None:
-        fits = w13.scale.ndim != 2 or w13.scale.shape[1] in (1, runs)
-    else:
-        fits = w13.parts == runs or (w13.parts == 1 and (rows // runs % w13.block[0] == 0 or w13.block[0] >= rows))
-    if fits:
-        return w13
-    row_blocks = torch.arange(rows // operand.parts, device=w13.device) // operand.block_rows
-    scale = operand.scale.unflatten(1, (operand.parts, -1))[:, :, row_blocks].flatten(1, 2)
-    return Fp8Weight(w13.codes, scale, (1, operand.block_columns))
+    return w13 if isinstance(w13, Tensor) else w13.for_cutting(_runs(activation))
 
 
 def _runs(activation: Activation) -> int:
     return 1 if activation.interleaved else activation.projections
-
-
-def _block_rows(w13: AnyWeight, runs: int) -> int:
-    """How many rows share a scale, or 0 if every rank's rows have the same scales."""
-    if isinstance(w13, Tensor):
-        return 0
-    operand = w13.operand()
-    assert operand.scale is not None
-    blocks = operand.scale.shape[1]
-    by_halves = isinstance(w13, Fp8Weight) and (w13.parts == 2 or w13.scale.ndim == 2)
-    return 0 if blocks == 1 or (by_halves and blocks == runs) else operand.block_rows

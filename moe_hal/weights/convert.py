@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.weights.formats import (
+    INT4_DEFAULT_ZERO,
     INT4_GROUP_SIZES,
     MXFP4_GROUP_SIZE,
     Fp8Weight,
@@ -21,7 +22,6 @@ from moe_hal.weights.formats import (
     QuantizedWeight,
 )
 from moe_hal.weights.nibbles import pack_nibbles, unpack_nibbles
-from moe_hal.weights.operand import INT4_DEFAULT_ZERO
 
 __all__ = [
     "from_awq",

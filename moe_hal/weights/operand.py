@@ -1,15 +1,22 @@
 """The one form in which every weight, dense or quantised, reaches a kernel."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_hal.weights.nibbles import unpack_nibbles
+if TYPE_CHECKING:
+    from moe_hal.weights.formats import QuantizedWeight
 
-FORMATS = ("dense", "fp8", "int4", "mxfp4")
-INT4_DEFAULT_ZERO = 8
-MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# Each descriptor enters itself here, under its format's name.
+FORMAT_TYPES: dict[str, type[QuantizedWeight]] = {}
+
+# Block rows, block columns and parts.
+Blocks = tuple[int, int, int]
+# A schema takes no named tuple, so a weight reaches an op as its data, scale, zero points, format and blocks.
+WeightArguments = tuple[Tensor, Tensor | None, Tensor | None, str, Blocks]
 
 
 class Weight(NamedTuple):
@@ -22,7 +29,7 @@ class Weight(NamedTuple):
         [row // run · ceil(run / block_rows) + row % run // block_rows,  column // block_columns],  run = out / parts
 
     Attributes:
-        format: One of `FORMATS`.
+        format: `"dense"`, or a name that `quantize` takes.
         data: [E, out, in] floats or e4m3fn codes; for int4 and mxfp4, uint8 [E, out, in/2], low nibble first.
         scale: [E, row blocks, column blocks] in fp32, bf16 or fp16; for mxfp4, uint8 exponents biased by 127.
         zeros: For int4, uint8 in the shape of `scale`; None means 8.
@@ -45,21 +52,11 @@ class Weight(NamedTuple):
         """One expert's [out, in] values, computed in fp32 or wider and then given as `dtype`."""
         if self.scale is None:
             return self.data[index].to(dtype)
-        exact = torch.promote_types(dtype, torch.float32)
-        scale = self.scale[index]
-        if self.format == "mxfp4":
-            scale = scale.view(torch.float8_e8m0fnu).float()
-        return (self._unscaled(index, exact) * self._spread(scale.to(exact))).to(dtype)
-
-    def _unscaled(self, index: int, dtype: torch.dtype) -> Tensor:
-        data = self.data[index]
-        if self.format == "fp8":
-            return data.to(dtype)
-        nibbles = unpack_nibbles(data)
-        if self.format == "mxfp4":
-            magnitudes = torch.tensor(MXFP4_MAGNITUDES, dtype=dtype, device=data.device)
-            return torch.cat((magnitudes, -magnitudes))[nibbles.int()]
-        return nibbles.to(dtype) - (INT4_DEFAULT_ZERO if self.zeros is None else self._spread(self.zeros[index]))
+        descriptor = FORMAT_TYPES[self.format]
+        codes, scale = descriptor.decode(self.data[index], self.scale[index], torch.promote_types(dtype, torch.float32))
+        if self.zeros is not None or descriptor.default_zero:
+            codes = codes - (descriptor.default_zero if self.zeros is None else self._spread(self.zeros[index]))
+        return (codes * self._spread(scale)).to(dtype)
 
     def _spread(self, grid: Tensor) -> Tensor:
         """Repeats one value per block into one value per element."""
@@ -73,4 +70,4 @@ class Weight(NamedTuple):
 def shape_of(weight: Weight) -> tuple[int, int, int]:
     """`weight.shape`, for code that is compiled: torch 2.10 cannot trace a named tuple's properties."""
     experts, rows, stored = weight.data.shape
-    return experts, rows, stored * 2 if weight.format in ("int4", "mxfp4") else stored
+    return experts, rows, stored if weight.format == "dense" else stored * FORMAT_TYPES[weight.format].packing

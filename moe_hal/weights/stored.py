@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal.weights.formats import FORMAT_TYPES, QuantizedWeight
 
 STORED_VERSION = 1
 
-_FORMAT_NUMBERS = {"fp8": 1, "int4": 2, "mxfp4": 3}
+_DESCRIPTORS = {descriptor.number: descriptor for descriptor in FORMAT_TYPES.values()}
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -37,9 +37,8 @@ class StoredWeight(nn.Module):
         super().__init__()
         operand = weight.operand()
         self.format, self.shape = operand.format, weight.shape
-        block, parts = (weight.block, weight.parts) if isinstance(weight, Fp8Weight) else (None, 1)
         # Forward reads this copy, since reading a tensor would wait for the device.
-        self._layout = (STORED_VERSION, _FORMAT_NUMBERS[self.format], *(block or (0, 0)), parts)
+        self._layout = (STORED_VERSION, weight.number, *weight.blocks)
         self.register_buffer("codes", operand.data.detach().view(torch.uint8))
         self.register_buffer("scale", weight.tensors()["scale"].detach())
         self.register_buffer("zeros", operand.zeros)
@@ -103,7 +102,7 @@ def read_stored(tensors: Mapping[str, Tensor], name: str) -> QuantizedWeight:
         raise ValueError(
             f"{name} is stored in version {numbers[0]}, but this release reads up to {STORED_VERSION}; upgrade moe-hal"
         )
-    if layout.is_floating_point() or len(numbers) != 5 or numbers[0] < 1 or numbers[1] not in _FORMAT_NUMBERS.values():
+    if layout.is_floating_point() or len(numbers) != 5 or numbers[0] < 1 or numbers[1] not in _DESCRIPTORS:
         raise ValueError(f"{name}.layout must be 5 integers that begin with a version and a format, but is {layout}")
     codes = tensors[f"{name}.codes"]
     if codes.dtype != torch.uint8:
@@ -115,8 +114,5 @@ def read_stored(tensors: Mapping[str, Tensor], name: str) -> QuantizedWeight:
 
 
 def _assemble(layout: tuple[int, ...], codes: Tensor, scale: Tensor, zeros: Tensor | None) -> QuantizedWeight:
-    _, format, block_rows, block_columns, parts = layout
-    if format == _FORMAT_NUMBERS["fp8"]:
-        block = (block_rows, block_columns) if block_rows else None
-        return Fp8Weight(codes.view(torch.float8_e4m3fn), scale, block, parts)
-    return Int4Weight(codes, scale, zeros) if format == _FORMAT_NUMBERS["int4"] else Mxfp4Weight(codes, scale)
+    _, number, block_rows, block_columns, parts = layout
+    return _DESCRIPTORS[number].from_parts(codes, scale, zeros, (block_rows, block_columns, parts))

@@ -26,7 +26,7 @@ from moe_hal.bench.timing import Spread, interleave, spread
 from moe_hal.cli import app
 from moe_hal.cli.bench_tables import show_layer
 from moe_hal.reference.plugin import KERNELS
-from moe_hal.weights.operand import FORMATS
+from moe_hal.weights.formats import FORMATS
 
 CPU = torch.device("cpu")
 MIB = 2**20
