@@ -11,9 +11,9 @@ from moe_hal.bench.contenders import OURS, TRANSFORMERS
 from moe_hal.bench.timing import Progress, Spread, interleave, spread
 from moe_hal.integrations.transformers import register
 from moe_hal.integrations.transformers.checkpoints import quantization_settings
+from moe_hal.integrations.transformers.command_line import check_model, load_model
 from moe_hal.integrations.transformers.experts import experts_modules
 from moe_hal.integrations.transformers.generation import Generation, timed_generate
-from moe_hal.integrations.transformers.loading import check_model, load_model
 
 # Enough to reach nearly every expert, and so to page in a memory-mapped checkpoint.
 _WARM_UP_TOKENS = 64

@@ -44,7 +44,7 @@ def evaluate(
     # Imported here, since transformers is optional and takes seconds to import.
     from moe_hal.integrations.transformers import expert_bytes, register
     from moe_hal.integrations.transformers.checkpoints import quantization_settings
-    from moe_hal.integrations.transformers.loading import check_model, load_model
+    from moe_hal.integrations.transformers.command_line import check_model, load_model
     from moe_hal.integrations.transformers.perplexity import perplexity
 
     table = Table("experts", box=None, pad_edge=False)

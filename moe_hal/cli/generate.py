@@ -58,8 +58,8 @@ def generate(
     from transformers import TextStreamer
 
     from moe_hal.integrations.transformers import expert_bytes, register
+    from moe_hal.integrations.transformers.command_line import load_model
     from moe_hal.integrations.transformers.generation import timed_generate
-    from moe_hal.integrations.transformers.loading import load_model
 
     with reporting_errors(), _joined(device, split) as place:
         backend = get_backend(device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
-from moe_hal.layers.holder import WeightHolder
+from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.placement import place
 from moe_hal.operators.checks import check_count
 from moe_hal.operators.experts import fused_experts
@@ -14,7 +14,7 @@ from moe_hal.options import Activation, as_activation
 from moe_hal.weights.stored import unwrap
 
 
-class Experts(WeightHolder):
+class Experts(ExpertWeights):
     """E feed-forward networks, all held in this process."""
 
     def __init__(

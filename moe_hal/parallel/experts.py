@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from moe_hal.layers.expert_weights import BIASES, WEIGHTS, AnyWeight, ExpertWeights
 from moe_hal.layers.experts import Experts
-from moe_hal.layers.holder import BIASES, WEIGHTS, AnyWeight, WeightHolder
 from moe_hal.layers.steps import reconnect_notes
 from moe_hal.operators import checks
 from moe_hal.operators.experts import fused_experts
@@ -26,7 +26,7 @@ from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import StoredWeight, read_stored
 
 
-class ShardedExperts(WeightHolder, Unwrappable):
+class ShardedExperts(ExpertWeights, Unwrappable):
     """Takes the place of `Experts`, with the same call and the same `state_dict`.
 
     Float weights are DTensors, so optimisers' states are sharded and saved rightly too. A DTensor cannot hold a slice

@@ -2,6 +2,6 @@
 
 from moe_hal.integrations.transformers.checkpoints import load_quantized
 from moe_hal.integrations.transformers.experts import register
-from moe_hal.integrations.transformers.quantization import expert_bytes, quantize_experts
+from moe_hal.integrations.transformers.quantize_model import expert_bytes, quantize_experts
 
 __all__ = ["expert_bytes", "load_quantized", "quantize_experts", "register"]

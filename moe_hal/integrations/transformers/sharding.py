@@ -14,7 +14,7 @@ from moe_hal.integrations.transformers.activations import fusable_activation
 from moe_hal.integrations.transformers.checkpoints import load_but_experts
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
-from moe_hal.layers.holder import AnyWeight
+from moe_hal.layers.expert_weights import AnyWeight
 from moe_hal.parallel import cuts
 from moe_hal.parallel.agreement import check_agreement, check_mesh, describe_tensors, sampled_checksum
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts

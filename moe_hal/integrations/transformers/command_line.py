@@ -11,7 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from moe_hal.integrations.transformers.checkpoints import load_quantized, load_whole, quantization_settings
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
-from moe_hal.integrations.transformers.quantization import check_recipe, quantize_experts
+from moe_hal.integrations.transformers.quantize_model import check_recipe, quantize_experts
 
 Recipe = dict[str, Any]
 

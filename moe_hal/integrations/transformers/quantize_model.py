@@ -9,8 +9,8 @@ from rich.progress import track
 from torch import nn
 from transformers import PreTrainedModel
 
+from moe_hal.integrations.transformers.from_pretrained import adopt
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
-from moe_hal.integrations.transformers.quantizer import adopt
 from moe_hal.weights.quantize import check_finite, quantize
 from moe_hal.weights.stored import StoredWeight
 

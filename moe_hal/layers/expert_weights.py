@@ -21,10 +21,10 @@ _LEGENDS = {
     "b13": "[E, 2I], or [E, I] with no gate",
     "b2": "[E, H]",
 }
-_Self = TypeVar("_Self", bound="WeightHolder")
+_Self = TypeVar("_Self", bound="ExpertWeights")
 
 
-class WeightHolder(nn.Module):
+class ExpertWeights(nn.Module):
     """Holds the `w13`, `w2`, `b13` and `b2` of `fused_experts`, or one rank's part of them.
 
     `w13` and `w2` are each a parameter or, once quantised, a frozen `StoredWeight`. For that, it remembers the type,
