@@ -72,20 +72,22 @@ def from_gptq(
     qweight: Tensor,
     scales: Tensor,
     qzeros: Tensor,
-    g_idx: Tensor | None = None,
+    g_idx: Tensor | None,
     *,
+    checkpoint_format: str,
     group_size: int | None = None,
-    checkpoint_format: str = "gptq",
 ) -> Int4Weight:
     """Four-bit GPTQ, from AutoGPTQ or GPTQModel.
+
+    No other tensor shows act-order or the format, so `g_idx` and `checkpoint_format` have no defaults.
 
     Args:
         qweight: int32 [in/8, out].
         scales: [groups, out].
         qzeros: int32 [groups, out/8].
-        g_idx: Each column's group. Pass it whenever the checkpoint has it: nothing else shows act-order.
-        group_size: The config's. It may be left out if it is 32, 64, 128, 256 or the whole row, and divides the row.
+        g_idx: Each column's group, or None if the checkpoint has no such tensor.
         checkpoint_format: The config's. `"gptq"` stores each zero point less one, and `"gptq_v2"` as it is.
+        group_size: The config's. It may be left out if it is 32, 64, 128, 256 or the whole row, and divides the row.
     """
     if checkpoint_format not in ("gptq", "gptq_v2"):
         raise ValueError(f"GPTQ's {checkpoint_format!r} checkpoint format is not supported; only 'gptq' and 'gptq_v2'")

@@ -1,5 +1,6 @@
 """The converters, against what each layout's own library packs and reads back."""
 
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from moe_hal import convert, quantize
 # Written by fixtures/make_int4_packings.py.
 PACKINGS = load_file(Path(__file__).parents[1] / "fixtures" / "int4_packings.safetensors")
 CONVERTERS = {
-    "gptq": convert.from_gptq,
+    "gptq": partial(convert.from_gptq, checkpoint_format="gptq"),
     "awq": convert.from_awq,
     "compressed": convert.from_compressed_tensors,
     "sglang": convert.from_sglang_int4,
@@ -76,8 +77,16 @@ def test_symmetric_checkpoints_need_no_zero_points():
 def test_gptq_zero_points_wrap_without_carrying(checkpoint_format, zeros):
     qzeros = torch.tensor([[0xE543210F - 2**32]], dtype=torch.int32)
     qweight = torch.zeros(4, 8, dtype=torch.int32)
-    weight = convert.from_gptq(qweight, torch.ones(1, 8), qzeros, checkpoint_format=checkpoint_format)
+    weight = convert.from_gptq(qweight, torch.ones(1, 8), qzeros, None, checkpoint_format=checkpoint_format)
     assert weight.zeros.flatten().tolist() == zeros
+
+
+@pytest.mark.parametrize("name", ["g_idx", "checkpoint_format"])
+def test_what_gptq_s_other_tensors_cannot_show_has_no_default(name):
+    arguments = packing("gptq")[1] | {"checkpoint_format": "gptq"}
+    del arguments[name]
+    with pytest.raises(TypeError, match=f"missing 1 required .* '{name}'"):
+        convert.from_gptq(**arguments)
 
 
 def test_sglang_nibbles_are_unsigned_beside_zero_points():
