@@ -10,7 +10,8 @@ from moe_hal.operators.checks import check_shape
 from moe_hal.options import Activation
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.quantize import quantize
-from moe_hal.weights.stored import StoredWeight, read_stored, replace_weight, unwrap
+from moe_hal.weights.stored import StoredWeight, replace_weight, unwrap
+from moe_hal.weights.stored_form import entries_of, read_stored
 
 AnyWeight = Tensor | QuantizedWeight
 WEIGHTS, BIASES = ("w13", "w2"), ("b13", "b2")
@@ -145,7 +146,7 @@ class ExpertWeights(nn.Module):
         """Gives the weights the form that they have in `state_dict`, for torch to copy into."""
         forms: dict[str, AnyWeight] = {}
         for name in WEIGHTS:
-            if stored := {key: found for key, found in state_dict.items() if key.startswith(f"{prefix}{name}.")}:
+            if stored := entries_of(state_dict, prefix + name):
                 forms[name] = read_stored({key: _blank(key, found) for key, found in stored.items()}, prefix + name)
                 self._check_whole_shape(name, forms[name].shape, prefix)
         if not forms and not self._is_quantized():
@@ -172,9 +173,8 @@ class ExpertWeights(nn.Module):
         """Keeps a weight that has this form already, since graphs may hold its address."""
         current = getattr(self, name)
         if isinstance(form, QuantizedWeight):
-            room = StoredWeight(form)
-            if not (isinstance(current, StoredWeight) and current.has_form_of(room)):
-                self._hold(name, room.to_empty(device=current.device).unwrap())
+            if not (isinstance(current, StoredWeight) and current.has_form_of(form)):
+                self._hold(name, StoredWeight(form).to_empty(device=current.device).unwrap())
         elif isinstance(current, StoredWeight):
             self._hold(name, torch.empty(form.shape, dtype=self._dtype(), device=current.device))
 
@@ -192,7 +192,7 @@ class ExpertWeights(nn.Module):
 
 def _blank(key: str, found: Any) -> Any:
     """A plain tensor with the whole shape of what may be a DTensor. Only a layout's values tell the form."""
-    if key.endswith(".layout") or not isinstance(found, Tensor):
+    if key == "layout" or not isinstance(found, Tensor):
         return found
     return torch.empty(found.shape, dtype=found.dtype, device="meta")
 

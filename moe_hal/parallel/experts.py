@@ -23,7 +23,8 @@ from moe_hal.parallel.resharding import as_dtensor, from_saved, to_saved
 from moe_hal.parallel.tokens import TokenCheck
 from moe_hal.parallel.wrappers import Unwrappable
 from moe_hal.weights.formats import QuantizedWeight
-from moe_hal.weights.stored import StoredWeight, read_stored
+from moe_hal.weights.stored import StoredWeight
+from moe_hal.weights.stored_form import entries_of, read_stored
 
 
 class ShardedExperts(ExpertWeights, Unwrappable):
@@ -187,7 +188,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         check_load(self, [self.mesh], state_dict, prefix)
         if self.splits_width and type(state_dict.get(f"{prefix}w13.codes")) is Tensor:
-            whole = cuts.sliceable(read_stored(state_dict, f"{prefix}w13"), self.activation)
+            whole = cuts.sliceable(read_stored(entries_of(state_dict, f"{prefix}w13"), f"{prefix}w13"), self.activation)
             assert isinstance(whole, QuantizedWeight)
             state_dict.update(StoredWeight(whole).state_dict(prefix=f"{prefix}w13."))
         self._take_forms(state_dict, prefix)

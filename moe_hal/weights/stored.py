@@ -1,22 +1,24 @@
-"""A quantised weight as part of a module, and its form in a `state_dict`.
-
-That form is a promise: every later release reads what this one writes. A change to it takes a new version number, and
-keeps the reader of each earlier one. docs/quantization.md describes it.
-"""
+"""A quantised weight as part of a module."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_hal.weights.formats import FORMAT_TYPES, QuantizedWeight
+from moe_hal.storage import is_plain
+from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.stored_form import (
+    DESCRIBED_TENSORS,
+    as_version_1,
+    entries_of,
+    layout_of,
+    read_stored,
+    tensors_of,
+)
 
-STORED_VERSION = 1
-
-_DESCRIPTORS = {descriptor.number: descriptor for descriptor in FORMAT_TYPES.values()}
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -25,7 +27,7 @@ class StoredWeight(nn.Module):
 
     Attributes:
         codes: uint8, for FP8 too, so that code which casts every float tensor passes them by.
-        layout: int64 [5]: version, format, block rows, block columns and parts. The block is 0 by 0 if there is none.
+        layout: Says what the other tensors are; see `moe_hal.weights.stored_form`.
     """
 
     codes: Tensor
@@ -35,14 +37,11 @@ class StoredWeight(nn.Module):
 
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
-        operand = weight.operand()
-        self.format, self.shape = operand.format, weight.shape
-        # Forward reads this copy, since reading a tensor would wait for the device.
-        self._layout = (STORED_VERSION, weight.number, *weight.blocks)
-        self.register_buffer("codes", operand.data.detach().view(torch.uint8))
-        self.register_buffer("scale", weight.tensors()["scale"].detach())
-        self.register_buffer("zeros", operand.zeros)
-        self.register_buffer("layout", torch.tensor(self._layout, device=weight.device))
+        tensors = tensors_of(weight)
+        for part in ("codes", *DESCRIBED_TENSORS, "layout"):
+            self.register_buffer(part, tensors.get(part))
+        self._describe(weight)
+        self._renew_layout()
 
     @property
     def device(self) -> torch.device:
@@ -50,12 +49,51 @@ class StoredWeight(nn.Module):
 
     def unwrap(self) -> QuantizedWeight:
         """The weight as operators take it, sharing this module's memory."""
-        return _assemble(self._layout, self.codes, self.scale, self.zeros)
+        buffers: dict[str, Any] = self._buffers
+        if not torch.compiler.is_compiling():
+            self._follow_layout(buffers["layout"])
+        elif torch.compiler.is_exporting():
+            self._assert_layout(buffers["layout"])
+        return self._type.from_parts(buffers["codes"], buffers["scale"], buffers["zeros"], self._blocks, check=False)
 
-    def has_form_of(self, other: StoredWeight) -> bool:
-        """Whether `other`'s tensors can be copied into these unchanged."""
-        mine, theirs = ([(name, t.shape, t.dtype) for name, t in stored.named_buffers()] for stored in (self, other))
-        return mine == theirs and self._layout == other._layout
+    def has_form_of(self, weight: QuantizedWeight) -> bool:
+        """Whether `weight`'s tensors can be copied into these unchanged."""
+        mine = {part: (t.shape, t.dtype) for part, t in self._buffers.items() if t is not None and part != "layout"}
+        theirs = {part: (t.shape, t.dtype) for part, t in tensors_of(weight).items()}
+        return mine == theirs and self._layout == layout_of(weight)
+
+    def _describe(self, weight: QuantizedWeight) -> None:
+        """Forward reads these copies, since reading a tensor would wait for the device."""
+        self.format, self.shape = weight.format, weight.shape
+        self._type, self._blocks, self._layout = type(weight), weight.blocks, layout_of(weight)
+
+    @torch.inference_mode(False)  # An inference tensor does not count its changes.
+    def _renew_layout(self) -> None:
+        self.layout = torch.tensor(self._layout, device=self.device)
+        self._layout_id, self._layout_changes = id(self.layout), self.layout._version
+
+    def _follow_layout(self, layout: Tensor) -> None:
+        """Notices a load that went past `load_state_dict`, by writing into the buffers or swapping them."""
+        if (id(layout) == self._layout_id and layout._version == self._layout_changes) or not is_plain(layout):
+            return
+        try:
+            self._describe(self._read_own())
+        except ValueError as error:
+            raise ValueError(
+                f"a weight in {self.format} was overwritten with one of another form ({error}); load it again with "
+                "load_state_dict, which takes on any form"
+            ) from error
+        if not layout.is_inference():
+            self._layout_id, self._layout_changes = id(layout), layout._version
+
+    def _read_own(self) -> QuantizedWeight:
+        return read_stored({part: tensor for part, tensor in self._buffers.items() if tensor is not None}, "weight")
+
+    def _assert_layout(self, layout: Tensor) -> None:
+        """An exported program has the form built in, but torch copies any `state_dict` of the right shapes into it."""
+        accepted = torch.tensor((self._layout, as_version_1(self._layout)), device=layout.device)
+        message = f"this program was exported with weights in {self.format}, and was given others of another form"
+        torch._assert_async((layout == accepted).all(1).any(), message)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> StoredWeight:
         def keeping_type(tensor: Tensor) -> Tensor:
@@ -66,15 +104,36 @@ class StoredWeight(nn.Module):
                 return tensor
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
-        self.codes, self.scale = keeping_type(self.codes), keeping_type(self.scale)
-        self.zeros = None if self.zeros is None else keeping_type(self.zeros)
+        self._follow_layout(self.layout)
+        for part, tensor in self._buffers.items():
+            if tensor is not None and part != "layout":
+                self._buffers[part] = keeping_type(tensor)
         if self.layout.device != self.device:
-            self.layout = torch.tensor(self._layout, device=self.device)
+            self._renew_layout()
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # Kernels take any strides, but safetensors does not.
-        destination.update({prefix + name: tensor.contiguous() for name, tensor in self.named_buffers()})
+        destination.update({prefix + part: t.contiguous() for part, t in self._buffers.items() if t is not None})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+        """The module that has this weight has given it the stored form already, unless it is loaded by itself."""
+        name = prefix.removesuffix(".") or "weight"
+        entries = entries_of(state_dict, name) if prefix else state_dict
+        if entries:
+            if not self.has_form_of(read_stored(entries, name)):
+                raise ValueError(f"{name} is stored in another form than {self.extra_repr()}; load its whole layer")
+            with torch.inference_mode(False):
+                state_dict[f"{prefix}layout"] = torch.tensor(self._layout, device=entries["codes"].device)
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+        if entries:  # So that the next forward, which a graph may be capturing, need not read the layout.
+            self._layout_id, self._layout_changes = id(self.layout), self.layout._version
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if is_plain(self.layout):
+            self._describe(self._read_own())
+        self._renew_layout()
 
     def extra_repr(self) -> str:
         return f"{self.format}, {list(self.shape)}"
@@ -89,30 +148,3 @@ def replace_weight(module: nn.Module, name: str, weight: nn.Parameter | StoredWe
     # Torch does not let a module take a parameter's name while the parameter is there.
     delattr(module, name)
     setattr(module, name, weight)
-
-
-def read_stored(tensors: Mapping[str, Tensor], name: str) -> QuantizedWeight:
-    """The weight that a `state_dict` holds under `name`, sharing its memory."""
-    for part in ("layout", "codes", "scale"):
-        if f"{name}.{part}" not in tensors:
-            raise ValueError(f"{name}.{part} is missing; a quantised weight is stored as layout, codes and scale")
-    layout = tensors[f"{name}.layout"]
-    numbers = tuple(int(number) for number in layout.flatten().tolist())
-    if numbers and numbers[0] > STORED_VERSION:
-        raise ValueError(
-            f"{name} is stored in version {numbers[0]}, but this release reads up to {STORED_VERSION}; upgrade moe-hal"
-        )
-    if layout.is_floating_point() or len(numbers) != 5 or numbers[0] < 1 or numbers[1] not in _DESCRIPTORS:
-        raise ValueError(f"{name}.layout must be 5 integers that begin with a version and a format, but is {layout}")
-    codes = tensors[f"{name}.codes"]
-    if codes.dtype != torch.uint8:
-        raise ValueError(f"{name}.codes must be uint8, but is {codes.dtype}; do not cast a quantised state_dict")
-    try:
-        return _assemble(numbers, codes, tensors[f"{name}.scale"], tensors.get(f"{name}.zeros"))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name}: {error}") from error
-
-
-def _assemble(layout: tuple[int, ...], codes: Tensor, scale: Tensor, zeros: Tensor | None) -> QuantizedWeight:
-    _, number, block_rows, block_columns, parts = layout
-    return _DESCRIPTORS[number].from_parts(codes, scale, zeros, (block_rows, block_columns, parts))

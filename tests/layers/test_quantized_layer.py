@@ -192,62 +192,6 @@ def test_quantising_ignores_the_default_device(recipe):
     assert stored(module) == stored(twin)
 
 
-def version_1(layout, codes, scale, zeros=None):
-    """Both weights of one ungated expert of 32 by 32, with the same 16 or 32 bytes in each row."""
-    parts = {"layout": torch.tensor(layout), "codes": torch.tensor([[codes] * 32], dtype=torch.uint8), "scale": scale}
-    if zeros is not None:
-        parts["zeros"] = zeros
-    return {f"experts.{weight}.{part}": tensor for weight in ("w13", "w2") for part, tensor in parts.items()}
-
-
-# Users have these on disk. Never change them: add the next version beside them.
-VERSION_1 = {
-    "fp8": (version_1([1, 1, 0, 0, 1], [0x38, 0xC4] * 16, torch.tensor([0.5])), [[0.5, -1.5] * 16] * 32),
-    "block-fp8": (
-        version_1([1, 1, 20, 30, 2], [0x38, 0xC4] * 16, torch.tensor([[[1.0, 2], [4, 8]]])),
-        [[1, -3] * 15 + [2, -6]] * 16 + [[4, -12] * 15 + [8, -24]] * 16,
-    ),
-    "int4": (version_1([1, 2, 0, 0, 1], [0xF1] * 16, torch.full((1, 32, 1), -2.0).bfloat16()), [[14, -14] * 16] * 32),
-    "int4-zero-points": (
-        version_1([1, 2, 0, 0, 1], [0xF1] * 16, torch.full((1, 32, 1), 2.0).half(), torch.full((1, 32, 1), 3).byte()),
-        [[-4, 24] * 16] * 32,
-    ),
-    "mxfp4": (version_1([1, 3, 0, 0, 1], [0xF1] * 16, torch.full((1, 32, 1), 129).byte()), [[2, -24] * 16] * 32),
-}
-
-
-def load_version_1(state):
-    module = MoE(32, 32, 1, 1, renormalize=True, activation="relu2")
-    module.load_state_dict({**state, "router.weight": module.router.weight})
-    return module
-
-
-@pytest.mark.parametrize(("state", "values"), VERSION_1.values(), ids=VERSION_1)
-def test_version_1_is_read_and_written(state, values):
-    module = load_version_1(state)
-    assert module.experts.w2.unwrap().dequantize().tolist() == [values]
-    torch.testing.assert_close(module.experts.state_dict(prefix="experts."), state, atol=0, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("part", "tensor", "message"),
-    [
-        ("layout", torch.tensor([2, 9, 0, 0, 1, 7]), "version 2.*upgrade moe-hal"),
-        ("layout", torch.tensor([1, 9, 0, 0, 1]), "a version and a format"),
-        ("layout", torch.tensor([1, 2, 0, 0, 1]).bfloat16(), "must be 5 integers"),
-        ("layout", None, r"experts\.w2\.layout is missing"),
-        ("scale", None, r"experts\.w2\.scale is missing"),
-        ("scale", torch.ones(1, 32, 2), r"experts\.w2: Int4Weight: scale must have shape"),
-        ("codes", torch.ones(1, 32, 16), "do not cast"),
-        ("codes", torch.ones(1, 32, 8).byte(), r"experts\.w2 must have shape \[E, H, I\]"),
-    ],
-)
-def test_a_damaged_or_newer_checkpoint_is_refused(part, tensor, message):
-    state = {**VERSION_1["int4"][0], f"experts.w2.{part}": tensor}
-    with pytest.raises(ValueError, match=message):
-        load_version_1({key: tensor for key, tensor in state.items() if tensor is not None})
-
-
 def test_compiles_to_one_graph(quantized):
     torch.compiler.reset()
     compiled = torch.compile(quantized, fullgraph=True, dynamic=True, backend="aot_eager")

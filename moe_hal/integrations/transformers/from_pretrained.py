@@ -15,7 +15,8 @@ from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
 from moe_hal.integrations.transformers.matrices import expert_matrices
 from moe_hal.operators.checks import check_shape
 from moe_hal.weights.formats import QuantizedWeight
-from moe_hal.weights.stored import StoredWeight, read_stored, replace_weight
+from moe_hal.weights.stored import StoredWeight, replace_weight
+from moe_hal.weights.stored_form import entries_of, read_stored
 
 QUANT_METHOD = "moe_hal"
 
@@ -65,7 +66,7 @@ class ExpertsQuantizer(HfQuantizer):
         for key, matrix in expert_matrices(model).items():
             name = key.removeprefix(prefix)
             if name not in tensors or not tensors[name].numel():
-                weight = self._found[key] = read_stored(tensors, name)
+                weight = self._found[key] = read_stored(entries_of(tensors, name), name)
                 check_shape(name, weight.shape, "[E, out, in]", matrix.shape)
                 replace_weight(matrix.module, matrix.name, nn.Parameter(torch.empty(0)))
         parts = {rf"{re.escape(key.removeprefix(prefix))}\.(layout|codes|scale|zeros)$" for key in self._found}
