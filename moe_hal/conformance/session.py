@@ -91,7 +91,7 @@ def _one_dtype_each(items: list[pytest.Item]) -> list[pytest.Item]:
     kept = []
     for group in variants.values():
         by_dtype = [[item for item in group if _parameters(item).get("dtype") == dtype] for dtype in FLOAT_DTYPES]
-        if len(by_dtype[0]) < len(FLOAT_DTYPES):
+        if len(by_dtype[0]) < len(FLOAT_DTYPES) or group[0].get_closest_marker("every_dtype"):
             kept += group
         else:
             kept += [by_dtype[index % len(FLOAT_DTYPES)][index] for index in range(len(by_dtype[0]))]

@@ -31,14 +31,14 @@ def assert_all_equal(got: Any, expected: Any) -> None:
 def assert_near(got: Tensor, expected: Any, dtype: torch.dtype = torch.float32, name: str = "result") -> None:
     """Every element by itself has at most the relative error that a row may have in `dtype`."""
     expected = _shaped_like(got, expected, name)
-    allowed = ROW_BOUNDS[dtype] * expected.abs() + torch.where(expected == 0, 0, _underflow(got.dtype))
+    allowed = ROW_BOUNDS[dtype] * expected.abs() + torch.where(expected == 0, 0, underflow(got.dtype))
     _assert_within(got, expected, allowed, name, "is too far from its value")
 
 
 def assert_sums(got: Tensor, expected: Tensor, magnitude: Tensor, name: str = "result") -> None:
     """Every element is a sum made in fp32 and rounded once. `magnitude` is the sum of its terms' absolute values."""
     rounding = torch.finfo(got.dtype).eps / 2 * expected.abs()
-    allowed = rounding + SUM_BOUND * magnitude + torch.where(magnitude == 0, 0, _underflow(got.dtype))
+    allowed = rounding + SUM_BOUND * magnitude + torch.where(magnitude == 0, 0, underflow(got.dtype))
     _assert_within(got, _shaped_like(got, expected, name), allowed, name, "is not an fp32 sum rounded once")
 
 
@@ -55,6 +55,13 @@ def assert_rows(got: Tensor, expected: Tensor, dtype: torch.dtype, name: str = "
             f"{name} has a relative L2 error of {relative[row]:.3g} in row {row}, above {ROW_BOUNDS[dtype]:g} "
             f"({int(wrong.sum())} of {len(wrong)} rows)\n{_worst(got, expected, place)}"
         )
+
+
+def assert_estimated(got: Tensor, expected: Tensor, allowed: Tensor, name: str = "result") -> None:
+    """Every element is within its own allowed error. An infinite one admits anything, so most must be finite."""
+    if allowed.isinf().double().mean() > 0.5:
+        raise ValueError(f"most of {name} may overflow, so this case would show little; pair its extremes")
+    _assert_within(got, expected, allowed, name, "is beyond what rounding explains")
 
 
 def assert_same_bits(got: Any, expected: Any, between: str) -> None:
@@ -85,7 +92,7 @@ def _error(got: Tensor, expected: Tensor) -> Tensor:
     return torch.where(same, 0, (got - expected).abs().nan_to_num(nan=torch.inf, posinf=torch.inf))
 
 
-def _underflow(dtype: torch.dtype) -> float:
+def underflow(dtype: torch.dtype) -> float:
     """fp16's subnormals are ordinary sizes and must be rounded like any others. Wider types' may be flushed."""
     info = torch.finfo(dtype)
     return info.tiny * info.eps / 2 if dtype == torch.float16 else info.tiny

@@ -53,10 +53,18 @@ def routing(subject: Subject, **arguments: Any) -> None:
 
 def check_routing(subject: Subject, weights: Tensor, ids: Tensor, arguments: Arguments) -> None:
     """The ids are the oracle's, but for near-ties. The weights are the oracle's for the ids that were chosen."""
+    check_ids(subject, ids, arguments)
+    replay = arguments | {"ids": ids, "balanced": False}
+    bounds.assert_near(weights, subject.oracle(moe_hal.route, **replay).weights, name="result.weights")
+
+
+def check_ids(subject: Subject, ids: Tensor, arguments: Arguments, underflow: float = 0.0) -> None:
+    """A score below `underflow` may count as 0."""
     expected = subject.oracle(moe_hal.route, **arguments).ids
     logits, bias = arguments["logits"].double(), arguments.get("bias")
     scores = formulas.scores(logits, arguments.get("score", "softmax"))
     choice, size = (scores, scores) if bias is None else (scores + bias, scores + bias.abs())
+    size = size + torch.where(scores < underflow, scores / NEAR_TIE, 0)
 
     valid = (ids >= 0) & (ids < logits.shape[1]) & (expected >= 0)
     repeated = (ids[:, :, None] == ids[:, None, :]).sum(2) > 1
@@ -70,9 +78,6 @@ def check_routing(subject: Subject, weights: Tensor, ids: Tensor, arguments: Arg
     if (replayed := arguments.get("ids")) is not None:
         excused &= (replayed < 0).all(1, keepdim=True)
     bounds.assert_equal(ids, torch.where(valid & ~repeated & excused, ids, expected), "result.ids")
-
-    replay = arguments | {"ids": ids, "balanced": False}
-    bounds.assert_near(weights, subject.oracle(moe_hal.route, **replay).weights, name="result.weights")
 
 
 def gradients(operator: Operator, *wanted: str) -> Operator:

@@ -1,0 +1,161 @@
+"""`fused_experts` and its backward across the range of each type. Each step's weights are sized to suit its input."""
+
+import pytest
+import torch
+from torch import Tensor
+
+from moe_hal import Activation, fused_experts
+from moe_hal.conformance.kit import compare, estimates, hostile, inputs, kernel_calls
+from moe_hal.conformance.kit.estimates import Estimate, exact
+from moe_hal.conformance.kit.hostile_weights import FORMATS, GROUP, OTHER_FORMS, Maker
+from moe_hal.conformance.kit.kernel_calls import AnyWeight
+from moe_hal.conformance.kit.shapes import ACTIVATIONS, standard
+from moe_hal.conformance.kit.subject import Subject
+
+HIDDEN, WIDTH = 64, 32
+FP32 = torch.float32
+# Where slopes vanish, 1 + erf cancels, a sigmoid rounds to 1, and exp leaves the range of fp16 and then of fp32.
+TAILS = [0.0, 1e-3, 0.3, 0.75, 1.28, 2.5, 4, 5.5, 7, 9, 12, 16, 18, 21, 30, 45, 53, 70, 87, 89, 104, 200, 3000]
+ROUTING_WEIGHTS = torch.tensor([0.0, -0.0, 1, -1, 0.37, -0.61, 2.3, -1.7])
+
+
+def hidden_rows(x: Tensor, w13: AnyWeight, b13: Tensor | None, activation: Activation) -> tuple[Estimate, Estimate]:
+    """For x [E, n, H]: the pre-activation before it is rounded, and the second GEMM's input."""
+    preactivation = estimates.linear(exact(x), estimates.decoded(w13, x.dtype), x.dtype, b13)
+    flat = Estimate(*(part.flatten(0, 1) for part in estimates.rounded(preactivation, x.dtype)))
+    hidden = estimates.rounded(estimates.activated(flat, activation), x.dtype)
+    return preactivation, Estimate(*(part.unflatten(0, x.shape[:2]) for part in hidden))
+
+
+def check_experts(
+    subject: Subject,
+    x: Tensor,
+    w13: AnyWeight,
+    w2: AnyWeight,
+    weights: Tensor,
+    activation: Activation,
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    *,
+    keeps: bool,
+) -> None:
+    """The tokens x[e] take all their routes to expert e. `keeps` asks for the pre-activation, as training does."""
+    (experts, count, _), top_k = x.shape, weights.shape[1]
+    ids = torch.arange(experts, dtype=torch.int32).repeat_interleave(count * top_k).view(-1, top_k)
+    arguments = {"x": x.flatten(0, 1), "w13": w13, "w2": w2, "weights": weights, "ids": ids, "b13": b13, "b2": b2}
+    preactivation, hidden = hidden_rows(x, w13, b13, activation)
+    if keeps:
+        result = subject.run(kernel_calls.fused_experts, **arguments, activation=activation)
+        kept = Estimate(*(part.repeat_interleave(top_k, 1) for part in preactivation))
+        kept.check(result["preactivation"], "result.preactivation")
+    else:
+        result = {"out": subject.run(fused_experts, **arguments, activation=activation)}
+    rows = estimates.rounded(estimates.linear(hidden, estimates.decoded(w2, x.dtype), x.dtype, b2), x.dtype)
+    routed = Estimate(*(part.flatten(0, 1)[:, None].expand(-1, top_k, -1) for part in rows))
+    estimates.sum_of_products(exact(weights[:, None]), routed).check(result["out"], "result.out")
+
+
+def check_chain(
+    subject: Subject, make: Maker, count: int, activation: Activation, dtype: torch.dtype, *, keeps: bool
+) -> None:
+    x = hostile.in_every_range(count, HIDDEN, dtype, run=1 if make is hostile.within else GROUP)
+    sums, room = hostile.sum_sizes(dtype, HIDDEN), hostile.largest(dtype) / 4
+    # Half of the units are ordinary, so that the others' errors leave something to judge.
+    gate, up = (hostile.dealt(torch.cat((sums, 8 * torch.ones_like(sums))), len(x), WIDTH) for _ in range(2))
+    gate = gate.clamp(max=room if activation.gated else room**0.5)
+    first_sums = estimates.joined(gate, up.minimum(room / gate.clamp(min=1)), activation)
+    w13 = make(torch.stack([hostile.partner(*pair) for pair in zip(x, first_sums, strict=True)]), dtype)
+    b13 = hostile.within(first_sums / 16, dtype if keeps else FP32)
+
+    # A unit that rounding leaves uncertain gets a small weight, or its error would hide every other.
+    hidden = hidden_rows(x, w13, b13, activation)[1]
+    second_sums = hostile.dealt(hostile.sum_sizes(dtype, WIDTH), len(x), HIDDEN).clamp(max=room)
+    pairs = zip(hidden.reach + 8 * hidden.error, second_sums, strict=True)
+    w2 = make(torch.stack([hostile.partner(*pair) for pair in pairs]), dtype)
+    b2 = hostile.within(second_sums / 16, dtype if keeps else FP32)
+    weights = hostile.dealt(ROUTING_WEIGHTS, len(x) * count, 2)
+    check_experts(subject, x, w13, w2, weights, activation, b13, b2, keeps=keeps)
+
+
+@pytest.mark.every_dtype
+@pytest.mark.parametrize(
+    ("count", "activation", "keeps"),
+    [(2, "silu", False), (7, "gpt_oss_plain", True), standard(2, "relu2", True), standard(60, "gelu_tanh", False)],
+)
+@pytest.mark.parametrize("format", FORMATS)
+def test_hostile_experts(
+    subject: Subject, format: str, count: int, activation: str, keeps: bool, dtype: torch.dtype
+) -> None:
+    check_chain(subject, FORMATS[format], count, ACTIVATIONS[activation], dtype, keeps=keeps)
+
+
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_hostile_experts_weight_forms(subject: Subject, form: str, dtype: torch.dtype) -> None:
+    check_chain(subject, OTHER_FORMS[form], 2, ACTIVATIONS["gelu_interleaved"], dtype, keeps=True)
+
+
+@pytest.mark.parametrize("keeps", [False, True], ids=["inference", "training"])
+def test_hostile_routing_weights(subject: Subject, keeps: bool, dtype: torch.dtype) -> None:
+    """Each weight meets results of every size, so that some of their products fit. So does a second bias."""
+    sizes = torch.cat((hostile.ladder(FP32), hostile.ladder(dtype)))
+    weights = torch.cat((sizes, -sizes, torch.zeros(2))).float()[:, None]
+    x, w13 = inputs.normal(1, len(weights), HIDDEN, dtype=dtype), inputs.matrices(1, 2 * WIDTH, HIDDEN, dtype)
+    columns = hostile.dealt(hostile.ladder(dtype), 1, HIDDEN)
+    w2 = hostile.within(columns[..., None].expand(-1, -1, WIDTH) / 1024, dtype)
+    check_experts(subject, x, w13, w2, weights, Activation(), b2=hostile.within(columns, dtype), keeps=keeps)
+
+
+def activation_inputs(activation: Activation, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """A pre-activation, its hidden rows' gradient, and routing weights.
+
+    In most rows one of gate, up, gradient and weight is on a rung of the ladder, and in half of those another makes
+    up for it. The last rows hold the tails, and the clamp with its neighbours.
+    """
+    rungs = torch.stack([hostile.ladder(each) for each in (dtype, dtype, dtype, FP32)])
+    sizes = (1 + (rungs - 1)[:, :, None] * torch.eye(4)[:, None]).where(torch.eye(4)[:, None] == 0, rungs[:, :, None])
+    sizes = sizes.flatten(0, 1)
+    sizes = torch.cat((sizes, sizes / sizes.roll(1, 1), hostile.ones(4, 4)))
+    points = torch.tensor(
+        TAILS + [(activation.clamp or 1) * (1 + step * torch.finfo(dtype).eps) for step in (-1, 0, 1)]
+    )
+    points = torch.cat((points, -points)).to(dtype)
+    gate, up, grad = (hostile.within(column[:, None].expand(-1, len(points)), dtype) for column in sizes.T[:3])
+    gate[-3:], up[-4] = points, points
+    weights = hostile.within(sizes[:, 3], FP32, zero_share=0)
+    weights[-2] = 0
+    return estimates.joined(gate, up, activation), grad, weights
+
+
+@pytest.mark.every_dtype
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_hostile_activation(subject: Subject, activation: str, dtype: torch.dtype) -> None:
+    """Both matrices are the identity."""
+    kind = ACTIVATIONS[activation]
+    x = activation_inputs(kind, dtype)[0]
+    ordinary = (x.abs() <= 1).all(1) & (x.abs() > 0.2).any(1) & (x.abs() > 0.2).sum(1).gt(x.shape[1] * 0.6)
+    x = x[~ordinary]
+    # One unit that overflowed would spoil its token's whole row.
+    fits = estimates.rounded(estimates.activated(estimates.rounded(exact(x), dtype), kind), dtype).error.isfinite()
+    x = torch.where(estimates.joined(fits, fits, kind), x, x.clamp(-1, 1))
+    identity = torch.eye(x.shape[1], dtype=dtype)[None]
+    check_experts(subject, x[None], identity, identity[:, :, : fits.shape[1]], torch.ones(len(x), 1), kind, keeps=False)
+
+
+@pytest.mark.every_dtype
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_hostile_activation_grad(subject: Subject, activation: str, dtype: torch.dtype) -> None:
+    preactivation, grad, weights = activation_inputs(ACTIVATIONS[activation], dtype)
+    arguments = {"preactivation": preactivation, "grad_hidden": grad, "weights": weights}
+    results = subject.run(kernel_calls.fused_activation_grad, **arguments, activation=ACTIVATIONS[activation])
+    for name, estimate in estimates.activation_grads(preactivation, grad, weights, ACTIVATIONS[activation]).items():
+        estimate.check(results[name], f"result.{name}")
+
+
+@pytest.mark.parametrize("spread", [False, True], ids=["ordinary", "spread"])
+def test_hostile_routing_weights_get_gradients(subject: Subject, spread: bool, dtype: torch.dtype) -> None:
+    """A weight of 0 on a real route has a gradient like any other. Spread out, each token's upstream undoes its weights."""
+    arguments = inputs.experts_arguments(8, 2, 2, 40, 24, dtype, biases=True)
+    sizes = hostile.dealt(hostile.ladder(dtype)[4:7] if spread else hostile.ones(1), 8, 1)
+    arguments["weights"] = (hostile.dealt(ROUTING_WEIGHTS, 8, 2) * sizes).float()
+    operator = compare.gradients(fused_experts, "x", "w13", "w2", "weights", "b13", "b2")
+    compare.by_rows(subject, operator, **arguments, upstream=(inputs.normal(8, 40) / sizes).to(dtype))
