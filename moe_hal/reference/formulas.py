@@ -9,6 +9,8 @@ from torch.nn import functional
 from moe_hal.options import Activation
 
 RENORMALIZE_EPSILON = 1e-20
+# Below this softplus is exp, and about to underflow in fp32, though its root is not.
+_SOFTPLUS_TAIL = -80.0
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -24,7 +26,9 @@ def scores(logits: Tensor, score: str) -> Tensor:
     logits = widen(logits)
     if score == "softmax":
         return logits.softmax(-1)
-    return logits.sigmoid() if score == "sigmoid" else functional.softplus(logits).sqrt()
+    if score == "sigmoid":
+        return logits.sigmoid()
+    return torch.where(logits < _SOFTPLUS_TAIL, (logits / 2).exp(), functional.softplus(logits).sqrt())
 
 
 def scores_grad(logits: Tensor, grad: Tensor, score: str) -> Tensor:
@@ -34,8 +38,7 @@ def scores_grad(logits: Tensor, grad: Tensor, score: str) -> Tensor:
         return values * (grad - (grad * values).sum(-1, keepdim=True))
     if score == "sigmoid":
         return grad * values * (-widen(logits)).sigmoid()
-    # Where softplus underflows, the slope tends to 0, not to 0/0.
-    return grad * torch.where(values == 0, 0, widen(logits).sigmoid() / (2 * values))
+    return grad * torch.where(logits < _SOFTPLUS_TAIL, values, widen(logits).sigmoid() / values) / 2
 
 
 def pick(values: Tensor, ids: Tensor) -> Tensor:

@@ -105,7 +105,8 @@ def activation_grads(
     gain = (gate.clamp(1, activation.clamp) * up_size.clamp(min=1)).maximum(hidden.value.abs())
 
     terms = _product(hidden, gain, grad)
-    gains, grads = (joined(each, each, activation) for each in (gain, grad))
+    gains = joined(gain, gain, activation).maximum(slopes.abs() + slope_error)
+    grads = joined(grad, grad, activation)
     return {
         "grad_preactivation": _product(Estimate(slopes, slope_error), gains, grads, weights),
         "weighted_hidden": _product(hidden, gain, weights),

@@ -6,6 +6,7 @@ from moe_hal.backend.dispatch import Dispatcher
 from moe_hal.reference.plugin import KERNELS
 
 RIGHT = Dispatcher("right", KERNELS)
+BEYOND_ROUNDING = "is beyond what rounding explains"
 
 
 class WrongBackend(NamedTuple):

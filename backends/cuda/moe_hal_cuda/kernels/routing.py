@@ -20,6 +20,8 @@ _NO_GROUPS = Groups(1, 1)
 _HIGHEST = tl.constexpr(2**31 - 1)
 _EXCLUDED = tl.constexpr(1 - 2**31)
 _RENORMALIZE_EPSILON = tl.constexpr(1e-20)
+# Below this softplus is exp, which underflows long before its root does.
+_SOFTPLUS_TAIL = tl.constexpr(-80.0)
 
 
 def select_topk(target: Target, values: Tensor, out: Tensor) -> None:
@@ -143,10 +145,11 @@ def _score(logits: tl.tensor, peak: tl.tensor, total: tl.tensor, SCORE: tl.const
         scores = tl.sigmoid(logits)
     else:
         # log(1 + tail), corrected for the rounding of the sum, which would otherwise lose a small tail.
-        tail = tl.exp(-tl.abs(logits))
+        far = logits < _SOFTPLUS_TAIL
+        tail = tl.exp(tl.where(far, 0.5 * logits, -tl.abs(logits)))
         rounded = 1 + tail
         log1p = tl.where(rounded == 1, tail, tl.log(rounded) * (tail / (rounded - 1)))
-        scores = tl.sqrt_rn(tl.where(logits > 0, logits, 0.0) + log1p)
+        scores = tl.where(far, tail, tl.sqrt_rn(tl.where(logits > 0, logits, 0.0) + log1p))
     return scores
 
 

@@ -28,6 +28,13 @@ MOE_INLINE Ints keys_of(Floats values) {
 
 MOE_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
+// Far below 0 softplus is exp, which underflows long before its root does. There the root is softplus(x / 2).
+MOE_INLINE Floats root_of_softplus(Floats x) {
+  constexpr float kTail = -80.0f;
+  const Floats softplus = VectorMath::softplus(x < kTail ? 0.5f * x : x);
+  return x < kTail ? softplus : sqrt(softplus);
+}
+
 struct Choice {
   int32_t place, key;
 };
@@ -83,7 +90,7 @@ class Router {
     for_vectors(experts_, [&](int64_t index, int count) {
       const Floats x = logits.read(index, count);
       store(scores_ + index,
-            args_.score == Score::kSigmoid ? VectorActivations::sigmoid(x) : sqrt(VectorMath::softplus(x)));
+            args_.score == Score::kSigmoid ? VectorActivations::sigmoid(x) : root_of_softplus(x));
     });
   }
 

@@ -179,6 +179,7 @@ class FusedRoute {
   using Row = Ranking::Row;
   static constexpr float kRenormalizeEpsilon = 1e-20f;
   static constexpr float kSoftplusLinearAbove = 20.0f;
+  static constexpr float kSoftplusTail = -80.0f;  // Below it softplus is exp, which underflows long before its root.
 
   struct Softmax {
     float highest, sum;
@@ -214,6 +215,7 @@ class FusedRoute {
   MOE_DEVICE float score(float x, Softmax softmax) const {
     if (score_ == Score::kSoftmax) return Math::exp(x - softmax.highest) / softmax.sum;
     if (score_ == Score::kSigmoid) return Activations<Math>::sigmoid(x);
+    if (x < kSoftplusTail) return Math::exp(0.5f * x);
     return Math::sqrt(x > kSoftplusLinearAbove ? x : Math::log1p(Math::exp(x)));
   }
 
