@@ -11,6 +11,8 @@ from moe_hal.options import Activation
 RENORMALIZE_EPSILON = 1e-20
 # Below this softplus is exp, and about to underflow in fp32, though its root is not.
 _SOFTPLUS_TAIL = -80.0
+# Past this every curve's slope is 0 or 1, even in float64. Far past it, torch's formulas multiply 0 by infinity.
+_SATURATED = 1000.0
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -105,10 +107,14 @@ def _curve_grad(x: Tensor, grad: Tensor, activation: Activation) -> Tensor:
         case "gelu" | "gelu_ungated":
             return cast(Tensor, torch.ops.aten.gelu_backward(grad, x))
         case "gelu_tanh":
-            return cast(Tensor, torch.ops.aten.gelu_backward(grad, x, approximate="tanh"))
+            return cast(
+                Tensor, torch.ops.aten.gelu_backward(grad, x.clamp(-_SATURATED, _SATURATED), approximate="tanh")
+            )
         case "gpt_oss":
             # x · sigmoid(a · x) has the slope of silu at a · x.
-            return cast(Tensor, torch.ops.aten.silu_backward(grad, activation.alpha * x))
+            return cast(
+                Tensor, torch.ops.aten.silu_backward(grad, (activation.alpha * x).clamp(-_SATURATED, _SATURATED))
+            )
         case "relu":
             return grad * ~(x <= 0)
         case "relu2":

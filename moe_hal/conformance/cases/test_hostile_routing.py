@@ -18,14 +18,15 @@ EXPERTS = 12
 
 
 def hostile_logits(dtype: torch.dtype) -> Tensor:
-    """Rows of one size, ordinary rows with one outlier or far from 0, and rows of one extreme value."""
+    """Rows of one size, ordinary rows with one outlier or far from 0, and rows of extreme values alone."""
     ladder = hostile.ladder(dtype)
     outliers = normal(4, EXPERTS).double()
     outliers[:, 5] = torch.cat((ladder[[-4, -1]], -ladder[[-4, -1]]))
     shifted = normal(8, EXPERTS) + torch.tensor([-1000, -150, -100, -85, -46, 0, 20, 90])[:, None]
     level = torch.tensor([1, -1, 0])[:, None] * ladder[-1].expand(EXPERTS)
     sized = hostile.within(ladder[[0, 4, 6, 7, 9], None].expand(-1, EXPERTS), dtype)
-    return torch.cat([rows.to(dtype) for rows in (sized, outliers, shifted, level)])
+    lowest = -ladder[-1] * hostile.dealt(torch.linspace(0.5, 1, EXPERTS), 2, EXPERTS).double()
+    return torch.cat([rows.to(dtype) for rows in (sized, outliers, shifted, level, lowest)])
 
 
 def check_route(subject: Subject, logits: Tensor, score: str, **options: object) -> None:
@@ -57,7 +58,8 @@ def test_hostile_logits(subject: Subject, score: str, dtype: torch.dtype) -> Non
 @pytest.mark.parametrize("score", SCORES)
 def test_hostile_routing_bias(subject: Subject, score: str, dtype: torch.dtype) -> None:
     """The smallest biases decide only among scores of 0."""
-    bias = torch.cat((hostile.ladder(FP32), -hostile.ladder(FP32), torch.zeros(2))).float()
+    sizes = torch.cat((hostile.ladder(FP32), hostile.largest(FP32) * torch.linspace(0.5, 0.9, 4).double()))
+    bias = torch.cat((sizes, -sizes, torch.zeros(2))).float()
     logits = normal(3, len(bias), dtype=dtype)
     logits[0], logits[0, 0] = -hostile.largest(dtype), 0
     check_route(subject, logits, score, top_k=len(bias), bias=hostile.dealt(bias, len(bias)))
@@ -74,7 +76,7 @@ def test_hostile_groups(subject: Subject, size: float) -> None:
 @pytest.mark.parametrize("renormalize", [True, False], ids=["renormalized", "raw"])
 def test_hostile_routing_scale(subject: Subject, renormalize: bool, dtype: torch.dtype) -> None:
     logits = normal(2, EXPERTS, dtype=dtype)
-    for scale in (0.0, -1.0, 1e-35, -3e38):
+    for scale in (0.0, -1.0, 1e-35, 3e38, -3e38):
         check_route(subject, logits, "softmax", top_k=3, renormalize=renormalize, scale=scale)
 
 
@@ -109,7 +111,7 @@ def test_hostile_aux_loss(subject: Subject, count_dtype: torch.dtype, dtype: tor
         limits = torch.iinfo(count_dtype)
         counts = hostile.dealt(torch.tensor([limits.min, -3, 0, 1, limits.max // 3, limits.max]), 80).to(count_dtype)
     owners = torch.arange(80) % 3 == torch.arange(3)[:, None]
-    for total, coeff in ((2.0**-15, -0.01), (2.0**8, 3.0), (1e36, 1e-30), (1e-30, -1e30)):
+    for total, coeff in ((2.0**-15, -0.01), (2.0**8, 3.0), (1e36, 2e-38), (1e-30, -3e38), (2.0**-9, 3e38)):
         sizes = hostile.partner(counts[None], hostile.ones(1) * total)
         check_aux_loss(subject, hostile.within(torch.where(owners, sizes, 0), dtype), counts, coeff)
 
@@ -117,6 +119,6 @@ def test_hostile_aux_loss(subject: Subject, count_dtype: torch.dtype, dtype: tor
 def test_hostile_aux_loss_coefficients(subject: Subject, dtype: torch.dtype) -> None:
     for coeff in (0.0, -1.0):
         arguments = {"probs": normal(3, 5, dtype=dtype), "tokens_per_expert": normal(5)}
-        check_aux_loss(subject, *arguments.values(), coeff)
+        check_aux_loss(subject, arguments["probs"], arguments["tokens_per_expert"], coeff)
         operator, upstream = compare.gradients(aux_loss, "probs"), torch.tensor(-3.0)
         compare.by_rows(subject, operator, **arguments, top_k=2, coeff=coeff, upstream=upstream)

@@ -31,7 +31,8 @@ class Estimate(NamedTuple):
 
     def check(self, got: Tensor, name: str = "result") -> None:
         """`got` is this, rounded to its own type."""
-        bounds.assert_estimated(got, *(part.reshape(got.shape) for part in rounded(self, got.dtype)), name)
+        value, error = rounded(self, got.dtype)
+        bounds.assert_estimated(got, value.reshape(got.shape), error.reshape(got.shape), name)
 
 
 def exact(values: Tensor) -> Estimate:
@@ -51,7 +52,7 @@ def gemm_operand(estimate: Estimate, dtype: torch.dtype) -> Estimate:
 
 
 def decoded(weight: AnyWeight, dtype: torch.dtype) -> Estimate:
-    """A weight as rows of `dtype` meet it. A kernel may round a scale, and then its product with a code, to that type."""
+    """A weight as rows of `dtype` meet it. A kernel may round a scale, and its product with a code, to that type."""
     if isinstance(weight, Tensor):
         return exact(weight)
     values = weight.dequantize(torch.float64)
@@ -80,14 +81,17 @@ def activated(preactivation: Estimate, activation: Activation) -> Estimate:
     value = formulas.activate(preactivation.value, activation)
     (gate, up), (gate_error, up_error) = (split(part, activation) for part in preactivation)
     low, high = gate - gate_error, gate + gate_error
-    # Every curve turns between -2 and 0.
-    gates = [low, high, *(torch.full_like(gate, point).clamp(low, high) for point in (-2, -1.25, -0.75, 0))]
+    # Every curve of ordinary steepness turns between -2 and 0.
+    turns = [point / (_steepness(activation) or 1) for point in (-2, -1.25, -0.75, 0)]
+    gates = [low, high, *(torch.full_like(gate, point).clamp(low, high) for point in turns)]
     carried = torch.zeros_like(value)
     for pair in itertools.product(gates, (up - up_error, up + up_error)):
         carried = carried.maximum((formulas.activate(joined(*pair, activation), activation) - value).abs())
     up_size = _up_size(up.abs() + up_error, activation)
     tail = torch.stack([_share_error(point, activation) * point.abs() for point in gates]).amax(0)
     error = carried + bounds.ROW_BOUNDS[FP32] * (value.abs() + carried) + (tail + 2 * smallest(FP32)) * up_size
+    # An input with no claim gives none, even where a clamp or a flat tail would hide it.
+    error = torch.where((gate_error + up_error).isinf(), torch.inf, error)
     return _unless_overflowing(value, error, value.abs() + error)
 
 
@@ -102,7 +106,9 @@ def activation_grads(
     slope_error = bounds.ROW_BOUNDS[FP32] * slopes.abs() + joined(
         share_error * up_size, share_error * gate.abs(), activation
     )
-    gain = (gate.clamp(1, activation.clamp) * up_size.clamp(min=1)).maximum(hidden.value.abs())
+    gain = (gate.clamp(max=activation.clamp or torch.inf).clamp(min=1) * up_size.clamp(min=1)).maximum(
+        hidden.value.abs()
+    )
 
     terms = _product(hidden, gain, grad)
     gains = joined(gain, gain, activation).maximum(slopes.abs() + slope_error)
@@ -132,7 +138,12 @@ def joined(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 def _up_size(up: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
         return torch.ones_like(up)
-    return up.clamp(max=activation.clamp or torch.inf) + (activation.kind == "gpt_oss")
+    return up.clamp(max=activation.clamp or torch.inf) + (abs(activation.beta) if activation.kind == "gpt_oss" else 0)
+
+
+def _steepness(activation: Activation) -> float:
+    """By how much `alpha` squeezes the curve along its input, beside the usual one."""
+    return activation.alpha / Activation(activation.kind).alpha
 
 
 def _share_error(gate: Tensor, activation: Activation) -> Tensor:
@@ -142,8 +153,9 @@ def _share_error(gate: Tensor, activation: Activation) -> Tensor:
     """
     if activation.kind.startswith("relu"):
         return torch.zeros_like(gate)
-    cancels = gate.abs() < (16 if activation.kind.startswith("gelu") else 4)
-    return torch.where(cancels, 2.0**-18, (gate.abs() < 256).double() * 256 * _LEAST_NORMAL)
+    distance = (gate * _steepness(activation)).abs()
+    cancels = distance < (16 if activation.kind.startswith("gelu") else 4)
+    return torch.where(cancels, 2.0**-18, (distance < 256).double() * 256 * _LEAST_NORMAL)
 
 
 def _product(first: Estimate, gain: Tensor, *factors: Tensor) -> Estimate:

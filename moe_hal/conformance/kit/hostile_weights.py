@@ -57,8 +57,14 @@ def mxfp4(sizes: Tensor, dtype: torch.dtype) -> Mxfp4Weight:
     return Mxfp4Weight(_packed(codes), (exponents + 127).to(torch.uint8))
 
 
-# One form of each format. `in` must be a multiple of 32. Scales have the rows' type unless a form says otherwise.
-FORMATS: dict[str, Maker] = {"dense": hostile.within, "fp8": fp8, "int4": partial(int4, zeros=True), "mxfp4": mxfp4}
+# The usual forms. `in` must be a multiple of 32. Scales have the rows' type unless a form says otherwise.
+FORMATS: dict[str, Maker] = {
+    "dense": hostile.within,
+    "fp8": fp8,
+    "int4": int4,
+    "int4_zeros": partial(int4, zeros=True),
+    "mxfp4": mxfp4,
+}
 OTHER_FORMS: dict[str, Maker] = {
     "dense_transposed": lambda sizes, dtype: LAYOUTS["transposed"](hostile.within(sizes, dtype)),
     "fp8_per_row": partial(fp8, block=(1, 4096), scale_dtype=torch.float32),

@@ -5,10 +5,12 @@ import dataclasses
 import torch
 
 from moe_hal.backend import Weight
+from moe_hal.options import ACTIVATIONS, Activation
 from moe_hal.reference import formulas
 from wrong_backends.registry import BEYOND_ROUNDING, RIGHT, wrong
 
 NOT_FINITE = f"(?s){BEYOND_ROUNDING}.*got (nan|-?inf)"
+EVERY_ACTIVATION = (*ACTIVATIONS, "gpt_oss_alpha_beta")
 
 
 def without_subnormals(values):
@@ -39,13 +41,13 @@ for name, change, cases in [
     ("subnormal_fp16_scale_flushed", on_scale(without_subnormals), "int4 and float16 and not bfloat16"),
     ("mxfp4_exponent_0_raised", on_scale(lambda scale: scale.clamp(min=1)), "mxfp4"),
     ("mxfp4_exponent_254_lowered", on_scale(lambda scale: scale.clamp(max=253)), "mxfp4"),
-    ("zero_point_in_a_nibble", lambda weight: weight._replace(zeros=weight.zeros & 15), "int4"),
+    ("zero_point_in_a_nibble", lambda weight: weight._replace(zeros=weight.zeros & 15), "int4_zeros"),
 ]:
     with_weight("grouped_gemm", name, change, caught_by=f"test_hostile_gemm[ and {cases}")
 
 for name, change, cases in [
     ("mxfp4_exponents_in_five_bits", on_scale(lambda scale: scale.clamp(113, 142)), "mxfp4"),
-    ("fused_zero_point_in_a_nibble", lambda weight: weight._replace(zeros=weight.zeros & 15), "int4"),
+    ("fused_zero_point_in_a_nibble", lambda weight: weight._replace(zeros=weight.zeros & 15), "int4_zeros"),
 ]:
     with_weight("fused_experts", name, change, caught_by=f"test_hostile_experts[ and {cases}")
 
@@ -94,6 +96,30 @@ def routing_weights_taken_for_probabilities(x, experts, weights, *rest):
 def limit_where_there_is_none(x, experts, *rest):
     activation = dataclasses.replace(experts.activation, clamp=experts.activation.clamp or 1e4)
     RIGHT.fused_experts(x, experts._replace(activation=activation), *rest)
+
+
+def with_settings(name, caught_by, change):
+    """Registers a `fused_experts` and a `fused_activation_grad` that claim every activation, and change it."""
+
+    def experts(x, experts, *rest):
+        RIGHT.fused_experts(x, experts._replace(activation=change(experts.activation)), *rest)
+
+    def activation_grad(preactivation, grad, weights, activation, *rest):
+        RIGHT.fused_activation_grad(preactivation, grad, weights, change(activation), *rest)
+
+    for kernel, function in (("fused_experts", experts), ("fused_activation_grad", activation_grad)):
+        function.__name__ = f"{name}_in_{function.__name__}"
+        wrong(kernel, caught_by=caught_by, message=BEYOND_ROUNDING, activations=EVERY_ACTIVATION)(function)
+
+
+for name, cases, change in [
+    ("relu_taken_for_relu2", "relu and not relu2", lambda _: Activation("relu2")),
+    ("gelu_taken_for_silu", "gelu_ungated", lambda _: Activation("silu_ungated")),
+    ("alpha_made_positive", "negative_alpha", lambda given: dataclasses.replace(given, alpha=abs(given.alpha))),
+    ("zero_beta_taken_for_one", "zero_alpha", lambda given: dataclasses.replace(given, beta=given.beta or 1)),
+    ("huge_clamp_taken_for_none", "huge_clamp", lambda given: dataclasses.replace(given, clamp=None)),
+]:
+    with_settings(name, f"test_hostile_activation and {cases}", change)
 
 
 @wrong("combine_rows", caught_by="test_hostile_zero_weight", message="got 0, expected nan")

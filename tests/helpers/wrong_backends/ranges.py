@@ -64,7 +64,7 @@ INPUTS = {
     "gemm_bias": Input("grouped_gemm", (3,), "test_hostile_gemm["),
     "weight_grad_grad": Input("grouped_weight_grad", (0,), "test_hostile_weight_grad"),
     "weight_grad_rows": Input("grouped_weight_grad", (1,), "test_hostile_weight_grad"),
-    "experts_b13": Input("fused_experts", (1, "b13"), "test_hostile_experts["),
+    "experts_b13": Input("fused_experts", (1, "b13"), "test_hostile_first_bias"),
     "experts_b2": Input("fused_experts", (1, "b2"), "test_hostile_experts["),
     "experts_routing_weights": Input("fused_experts", (2,), "test_hostile_routing_weights["),
     "backward_preactivation": Input("fused_activation_grad", (0,), "test_hostile_activation_grad"),

@@ -14,6 +14,8 @@ _NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # (1 + tanh(z)) / 2 is sigmoid(2z), so this is twice the usual constant.
 _TANH_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _TANH_CUBIC = tl.constexpr(0.044715)
+# Past this the sigmoid is 0 or 1. A square that overflowed would make the slope 0 times infinity.
+_SATURATED_SQUARE = tl.constexpr(1e4)
 
 
 class Settings(NamedTuple):
@@ -57,7 +59,8 @@ def curve(x: tl.tensor, settings: Settings, KIND: tl.constexpr) -> tl.tuple:
         value, slope = x * share, share + x * (tl.exp(-0.5 * x * x) * _NORMAL_PEAK)
     elif KIND == "gelu_tanh":
         inner = x * _TANH_FACTOR * (1 + x * x * _TANH_CUBIC)
-        value, slope = _times_sigmoid(x, inner, (1 + 3 * x * x * _TANH_CUBIC) * _TANH_FACTOR)
+        square = tl.minimum(x * x, _SATURATED_SQUARE)
+        value, slope = _times_sigmoid(x, inner, (1 + 3 * square * _TANH_CUBIC) * _TANH_FACTOR)
     elif KIND == "gpt_oss":
         value, slope = _times_sigmoid(x, x * settings.alpha, settings.alpha)
     else:

@@ -49,6 +49,8 @@ class Activations {
   // (1 + tanh(u)) / 2 is sigmoid(2u), so these are twice the constants of GELU's usual form.
   static constexpr float kTanhLinear = 1.59576912f;
   static constexpr float kTanhCubic = kTanhLinear * 0.044715f;
+  // Past this the sigmoid is 0 or 1. A square that overflowed would make the slope 0 times infinity.
+  static constexpr float kSaturatedSquare = 1e4f;
 
   MOE_INLINE static Value relu(Value x) { return x < 0.0f ? Value{} : x; }
   MOE_INLINE Value clamp_gate(Value gate) const { return gate > limit_ ? limit_ : gate; }
@@ -75,10 +77,12 @@ class Activations {
       case ActivationKind::kSilu:
       case ActivationKind::kSiluUngated:
         break;
-      case ActivationKind::kGeluTanh:
-        inner = x * (kTanhLinear + kTanhCubic * x * x);
-        inner_slope = kTanhLinear + 3.0f * kTanhCubic * x * x;
+      case ActivationKind::kGeluTanh: {
+        const Value square = x * x > kSaturatedSquare ? Value{} + kSaturatedSquare : x * x;
+        inner = x * (kTanhLinear + kTanhCubic * square);
+        inner_slope = kTanhLinear + 3.0f * kTanhCubic * square;
         break;
+      }
       case ActivationKind::kGptOss:
         inner = x * alpha_;
         inner_slope = Value{} + alpha_;

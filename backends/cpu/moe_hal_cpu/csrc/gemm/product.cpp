@@ -1,5 +1,6 @@
 #include "gemm/product.h"
 
+#include "gemm/extremes.h"
 #include "gemm/microkernel.h"
 #include "gemm/panels.h"
 #include "gemm/stream_codes.h"
@@ -234,14 +235,18 @@ void Product::pack_columns(const Strip& strip) {
   pack_rows([&](int row) { return strip.matrix.data.row(strip.columns.begin + row); });
 }
 
-void Product::multiply(const Strip& strip, const Strip* next, Sums sums) const {
+void Product::multiply(const Strip& strip, const Strip* next, Sums sums) {
   with_math(dtype_, [&](auto math) {
     using Math = decltype(math);
     Workspace& space = workspace_at(workspace_);
     if (const Streamer stream = streamer_for<Math>(strip.matrix, rows_, strip.columns.size())) {
-      return stream(space, rows_, strip, next, sums);
+      stream(space, rows_, strip, next, sums);
+    } else {
+      PanelGemm<Math>(space, rows_, strip, next, sums).run();
     }
-    PanelGemm<Math>(space, rows_, strip, next, sums).run();
+    if (!scales_partial_sums<Math>(strip.matrix)) return;
+    if (!tiny_input_) tiny_input_ = has_tiny_input<Math>(space, rows_, depth_);
+    mend_extremes<Math>(space, rows_, *tiny_input_, strip, sums);
   });
 }
 

@@ -1,6 +1,8 @@
 // One thread's GEMM: pack some input rows once, then multiply them by any columns of a matrix.
 #pragma once
 
+#include <optional>
+
 #include "gemm/matrix.h"
 #include "threads.h"
 
@@ -30,7 +32,7 @@ class Product {
   bool prefers_wide_strips(const Matrix& matrix, int rows) const;
 
   // Starts a new set of input rows. Then call `pack_rows` or `pack_columns`.
-  void reset(int64_t rows, int64_t depth) { rows_ = static_cast<int>(rows), depth_ = depth; }
+  void reset(int64_t rows, int64_t depth) { rows_ = static_cast<int>(rows), depth_ = depth, tiny_input_.reset(); }
   // line_of(row) is each input row.
   template <class LineOf>
   void pack_rows(LineOf line_of) {
@@ -40,7 +42,7 @@ class Product {
   void pack_columns(const Strip& strip);
 
   // Writes the packed rows times `strip`. `next`, if given, is fetched into the cache meanwhile.
-  void multiply(const Strip& strip, const Strip* next, Sums sums) const;
+  void multiply(const Strip& strip, const Strip* next, Sums sums);
 
  private:
   void pack_row(int row, Line values, Line upcoming);
@@ -49,6 +51,7 @@ class Product {
   Words* workspace_;
   int rows_ = 0;
   int64_t depth_ = 0;
+  std::optional<bool> tiny_input_;  // Found when quantised weights first ask.
 };
 
 }  // namespace moe::cpu

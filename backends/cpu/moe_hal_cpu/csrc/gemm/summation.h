@@ -10,7 +10,8 @@
 //     total = add_partial(total, partial, scale)
 //
 // A segment's length depends on the weights and the instruction set alone: never on the number of rows, the kernel or
-// the thread. So a token's result has the same bits in any batch.
+// the thread. So a token's result has the same bits in any batch. gemm/extremes.h mends the sums that leave
+// fp32's range before they are scaled.
 #pragma once
 
 #include "gemm/matrix.h"
@@ -31,10 +32,15 @@ bool can_read_words(const Matrix& matrix) {
   return group % kBlockDepth == 0 || (group % (kChunkSteps * Math::kValues) == 0 && kBlockDepth % group == 0);
 }
 
+template <class Math>
+bool scales_partial_sums(const Matrix& matrix) {
+  return matrix.quantized() && can_read_words<Math>(matrix);
+}
+
 // A segment's length: a power of two, from a chunk to a block. With scales, it is the shortest that covers a group.
 template <class Math>
 int segment_steps(const Matrix& matrix) {
-  if (!matrix.quantized() || !can_read_words<Math>(matrix)) return kDenseSegmentSteps;
+  if (!scales_partial_sums<Math>(matrix)) return kDenseSegmentSteps;
   const int64_t group = std::min(matrix.block_columns, matrix.columns);
   int steps = kChunkSteps;
   while (steps < kBlockSteps && steps * Math::kValues < group) steps *= 2;

@@ -89,8 +89,7 @@ class Router {
     if (args_.score == Score::kSoftmax) return softmax(logits);
     for_vectors(experts_, [&](int64_t index, int count) {
       const Floats x = logits.read(index, count);
-      store(scores_ + index,
-            args_.score == Score::kSigmoid ? VectorActivations::sigmoid(x) : root_of_softplus(x));
+      store(scores_ + index, args_.score == Score::kSigmoid ? VectorActivations::sigmoid(x) : root_of_softplus(x));
     });
   }
 

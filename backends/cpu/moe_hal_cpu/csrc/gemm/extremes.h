@@ -1,0 +1,21 @@
+// Mending the sums that go wrong because a scale is applied after its partial sum (gemm/summation.h).
+//
+// An unscaled partial sum may overflow, or lose bits to underflow, though every scaled term fits fp32. Such sums are
+// found afterwards, which leaves the kernels' loops alone, and made again from scaled weights. That is many times
+// slower, and ordinary numbers never need it. Whether a sum is made again depends on its own row and column alone.
+#pragma once
+
+#include "gemm/product.h"
+#include "gemm/workspace.h"
+
+namespace moe::cpu {
+
+// Whether any packed row has a value so small that its product with a code may underflow.
+template <class Math>
+bool has_tiny_input(Workspace& space, int rows, int64_t depth);
+
+// Call it once a kernel has written `sums`. `tiny_input` is the answer of `has_tiny_input`.
+template <class Math>
+void mend_extremes(Workspace& space, int rows, bool tiny_input, const Strip& strip, Sums sums);
+
+}  // namespace moe::cpu
