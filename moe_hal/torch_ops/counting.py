@@ -21,8 +21,9 @@ def count_routes(ids: Tensor, num_experts: int) -> Tensor:
 
 def count_in_backward(carrier: Tensor, ids: Tensor, load: Tensor) -> Tensor:
     """Gives a copy of `carrier`, and adds the counts of `ids` to `load` when that copy's gradient arrives."""
-    # An exported program keeps the gradient of an op, and not that of a function.
-    count: Callable[..., Tensor] = _count_in_backward if torch.compiler.is_exporting() else _CountInBackward.apply
+    if torch.compiler.is_exporting():  # Nothing can read an exported program's load.
+        return carrier
+    count: Callable[..., Tensor] = _CountInBackward.apply
     return count(carrier, ids, load)
 
 
@@ -44,16 +45,11 @@ def _define(schema: str, body: Op) -> Op:
     return op
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor | None = None) -> None:
-    # Not with `save_for_backward`, which would refuse `load` once another forward's backward had added to it.
-    _, ids, ctx.load = inputs
-    ctx.save_for_backward(ids)
-
-
 class _CountInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, carrier: Tensor, ids: Tensor, load: Tensor) -> Tensor:
-        _save(ctx, (carrier, ids, load))
+        ctx.save_for_backward(ids)
+        ctx.load = load  # `save_for_backward` would refuse it once another forward's backward had added to it.
         return _copy(carrier)
 
     @staticmethod
@@ -63,7 +59,6 @@ class _CountInBackward(torch.autograd.Function):
 
 
 _count_now = _define("count_now(Tensor carrier, Tensor ids, Tensor(a!) load) -> Tensor", _copy_and_count)
-_count_in_backward = _define("count_in_backward(Tensor carrier, Tensor ids, Tensor load) -> Tensor", _copy)
-torch.library.register_autograd(
-    "moe_hal::count_in_backward", _CountInBackward.backward, setup_context=_save, lib=LIBRARY
-)
+# Stored programs hold this op. It passes `carrier` and its gradient through.
+_define("count_in_backward(Tensor carrier, Tensor ids, Tensor load) -> Tensor", _copy)
+torch.library.register_autograd("moe_hal::count_in_backward", lambda _, grad: (grad, None, None), lib=LIBRARY)
