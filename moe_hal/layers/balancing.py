@@ -6,6 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_hal.layers.moe import MoE
 from moe_hal.layers.ranks import sum_over_ranks
+from moe_hal.layers.router import router_in
 
 
 def rebalance(model: nn.Module, *, group: "distributed.ProcessGroup | None" = None) -> dict[str, Tensor]:
@@ -22,12 +23,12 @@ def rebalance(model: nn.Module, *, group: "distributed.ProcessGroup | None" = No
     Returns:
         Each layer's load since the last call, as int64 [E], by the layer's name in `model`.
     """
-    routers = {name: module.router for name, module in model.named_modules() if isinstance(module, MoE)}
+    routers = {name: router_in(module.router) for name, module in model.named_modules() if isinstance(module, MoE)}
     if not routers:
         raise ValueError(f"{type(model).__name__} holds no moe_hal.MoE layer, so there is nothing to balance")
     groups = _groups_of(model) if group is None else (group.group_name,)
     loads = _summed([router.load for router in routers.values()], groups)
-    for router, load in zip(routers.values(), loads, strict=True):
+    for router, load in dict(zip(routers.values(), loads, strict=True)).items():  # Once, if layers share a router.
         router.update_bias(load.to(router.load.device))
         router.load.zero_()
     return dict(zip(routers, loads, strict=True))

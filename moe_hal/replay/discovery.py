@@ -36,6 +36,14 @@ def find_layers(model: nn.Module) -> MoELayers:
     return MoELayers(sites, max(site.num_experts for site in every_site), choices.pop())
 
 
+def check_same_layers(model: nn.Module, layers: MoELayers) -> None:
+    """For the end of a block, which knew only the layers that were there when it opened."""
+    known = {site.module for copies in layers.sites.values() for site in copies}
+    for path, site in _sites_in(model, (), None, set()):
+        if site.module not in known:
+            raise refusal(model, f"{'.'.join(path)!r} was added or replaced inside the block; do that before it opens")
+
+
 def is_transformers_model(module: nn.Module) -> bool:
     """A program that has not loaded transformers has none of its models, so this does not import it."""
     modeling = sys.modules.get("transformers.modeling_utils")

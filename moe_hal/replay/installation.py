@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.replay.checkpointing import Checkpoints, in_backward, in_recomputed_function, stack_of_this_backward
+from moe_hal.replay.patching import is_making_a_program
 from moe_hal.replay.shapes import check_fits
 from moe_hal.replay.sites import MoESite, RoutingSite
 
@@ -24,6 +25,8 @@ class _InstalledRoutes:
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """The ids for the site's input `x`."""
+        if is_making_a_program():
+            return None
         ids = self.ids
         if torch.compiler.is_compiling():
             # The graph's own checkpoints keep the routes, but it may be called inside others. Adding the operator's

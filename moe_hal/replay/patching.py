@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -31,6 +32,11 @@ def patched(target: Any, **attributes: object) -> ExitStack:
     return stack
 
 
+def is_making_a_program() -> bool:
+    """An exported or traced program is a copy too, so patches stand aside while it is made."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def copy_state(target: Any, memo: dict[int, object]) -> Any:
     """What `copy.deepcopy` makes of a patched object."""
     memo[id(target)] = twin = object.__new__(type(target))
@@ -47,7 +53,9 @@ class _UnpatchedState:
 
     def __call__(self) -> dict[str, object]:
         target = self.reference()
-        return _restore(dict(getattr(type(target), "__getstate__", vars)(target)), self.originals)
+        state = dict(getattr(type(target), "__getstate__", vars)(target))
+        # What the class leaves out, such as a compiled call, stays out.
+        return _restore(state, {name: original for name, original in self.originals.items() if name in state})
 
 
 def _restore(attributes: dict[str, object], originals: dict[str, object]) -> dict[str, object]:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from moe_hal.operators.checks import check_count
 from moe_hal.operators.packing import pack_routes, route_dtype
 from moe_hal.replay.checkpointing import in_backward
-from moe_hal.replay.discovery import MoELayers, find_layers, transformers_body
+from moe_hal.replay.discovery import MoELayers, check_same_layers, find_layers, transformers_body
 from moe_hal.replay.history import Batch, Step, check_same_sequences
+from moe_hal.replay.patching import is_making_a_program
 
 if TYPE_CHECKING:
     from moe_hal.replay.transformers_decoding import DecodingTracker
@@ -26,12 +27,13 @@ class Recording:
         layers: The routers' names, in the order of the second axis of `routes`.
     """
 
-    def __init__(self, layers: MoELayers, decoding: bool, sequences: int | None) -> None:
+    def __init__(self, layers: MoELayers, decoding: bool | None, sequences: int | None) -> None:
         self.layers = list(layers.sites)
         self._num_experts, self._top_k = layers.num_experts, layers.top_k
         self._decoding, self._sequences = decoding, sequences
         self._batches: list[Batch] = []
         self._untracked: Step | None = None  # For the calls that no transformers model accounts for.
+        self._shapes: list[list[int]] = []  # Of the last two such calls of the first layer.
         self._blank = torch.empty(0, len(self.layers), self._top_k, dtype=route_dtype(self._num_experts))
 
     @property
@@ -40,7 +42,7 @@ class Recording:
         return torch.cat([self._blank, *(batch.routes(self.layers, self._blank) for batch in self._batches)])
 
     def _add(self, tracker: "DecodingTracker | None", layer: int, ids: Tensor) -> None:
-        if in_backward():  # Checkpointing is running the layer again.
+        if is_making_a_program() or in_backward():  # In backward, checkpointing is running the layer again.
             return
         step = tracker.step if tracker else None
         if step is None:
@@ -55,9 +57,16 @@ class Recording:
         step.add(layer, pack_routes(ids.reshape(-1, self._top_k), self._num_experts))
 
     def _count_sequences(self, layer: int, ids: Tensor) -> int:
+        name, shape = self.layers[layer], list(ids.shape[:-1])
+        if self._decoding is None and layer == 0:
+            if _looks_like_decoding(self._shapes, shape):
+                raise ValueError(
+                    f"{name!r} got tokens of shape {shape} after {self._shapes[-1]}, as in a decoding loop; pass "
+                    "decoding=True to record_routes to join them into sequences, or decoding=False for separate batches"
+                )
+            self._shapes = [*self._shapes[-1:], shape]
         if not self._decoding:
             return 1
-        name, shape = self.layers[layer], list(ids.shape[:-1])
         tokens = math.prod(shape)
         if self._sequences is not None:
             # [1, B·S] and [B·S] are flattened batches, but [S, B] is in another order.
@@ -72,8 +81,22 @@ class Recording:
         return math.prod(shape[:-1])
 
 
+def _looks_like_decoding(earlier: list[list[int]], shape: list[int]) -> bool:
+    """Whether this call adds one token to each of several sequences. With one sequence, the order is the same."""
+    tokens = math.prod(shape)
+    if tokens < 2 or not earlier:
+        return False
+    if len(earlier[-1]) == 2 and earlier[-1][0] == tokens and shape in ([tokens], [tokens, 1]):
+        return True
+    # With no batch axis, one shorter call may be an epoch's last batch, but not two in a row.
+    prompt = math.prod(earlier[0])
+    return shape in ([tokens], [1, tokens]) and earlier[1:] == [shape] and prompt > tokens and prompt % tokens == 0
+
+
 @contextmanager
-def record_routes(model: nn.Module, *, decoding: bool = False, sequences: int | None = None) -> Iterator[Recording]:
+def record_routes(
+    model: nn.Module, *, decoding: bool | None = None, sequences: int | None = None
+) -> Iterator[Recording]:
     """Records the experts that every router in `model` chooses inside the block. Compiled code runs eagerly there.
 
     After a transformers model's `generate`, the routes have a row for each token of the returned sequences. Each
@@ -81,7 +104,7 @@ def record_routes(model: nn.Module, *, decoding: bool = False, sequences: int | 
 
     Args:
         decoding: Each call carries the next positions [B, S, H] of the same sequences, and is not a new batch.
-            Transformers models do not need it: their cache tells.
+            Left out, calls that look like decoding are refused. Transformers models do not need it: their cache tells.
         sequences: B, for decoding with a model that flattens its tokens to [B·S, H] before they reach a layer.
     """
     if sequences is not None:
@@ -102,3 +125,4 @@ def record_routes(model: nn.Module, *, decoding: bool = False, sequences: int | 
             for site in sites:
                 stack.enter_context(site.recording(partial(recording._add, tracker, layer)))
         yield recording
+    check_same_layers(model, layers)

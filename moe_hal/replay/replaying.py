@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe_hal.operators import checks
 from moe_hal.operators.packing import pack_routes
 from moe_hal.replay.checkpointing import in_backward
-from moe_hal.replay.discovery import MoELayers, find_layers, transformers_body
+from moe_hal.replay.discovery import MoELayers, check_same_layers, find_layers, transformers_body
 from moe_hal.replay.installation import installed
 from moe_hal.replay.shapes import checking_batch
 
@@ -30,16 +30,17 @@ def replay_routes(model: nn.Module, routes: Tensor, *, mask: Tensor | None = Non
     layers = find_layers(model)
     packed = _checked(routes, layers)
     if mask is not None:
-        packed = _spread(packed.flatten(0, -3), mask)
+        packed = _spread(packed, mask)
     # Separate copies, so that compiled code sees inputs of one layout that do not overlap.
     by_layer = [ids.clone(memory_format=torch.contiguous_format) for ids in packed.unbind(-2)]
     with ExitStack() as stack:
-        if packed.ndim == 4:
-            stack.enter_context(checking_batch(transformers_body(model, layers) or model, by_layer[0]))
+        body = transformers_body(model, layers)
+        stack.enter_context(checking_batch(model if body is None else body, by_layer[0]))
         for sites, ids in zip(layers.sites.values(), by_layer, strict=True):
             for site in sites:
                 stack.enter_context(installed(site, site.prepared(ids), recomputing=in_backward()))
         yield
+    check_same_layers(model, layers)
 
 
 def _checked(routes: Tensor, layers: MoELayers) -> Tensor:
@@ -52,6 +53,14 @@ def _checked(routes: Tensor, layers: MoELayers) -> Tensor:
 def _spread(routes: Tensor, mask: Tensor) -> Tensor:
     checks.check_tensor("mask", mask, "[B, S]", (None,) * getattr(mask, "ndim", 0))
     present = checks.as_mask(mask.flatten().to(routes.device), mask.numel(), routes)
+    if routes.ndim == 4 and mask.ndim == 2 and 1 not in (*routes.shape[:2], *mask.shape):
+        lengths = present.view(mask.shape).sum(1)
+        if not ((lengths == 0) | (lengths == routes.shape[1])).all():
+            raise ValueError(
+                f"routes are for {len(routes)} sequences of {routes.shape[1]} tokens, but the rows of mask have "
+                f"{lengths.tolist()}; give routes as [B, S, layers, K], or flat"
+            )
+    routes = routes.flatten(0, -3)
     if (count := int(present.sum())) != len(routes):
         raise ValueError(f"routes cover {len(routes)} tokens, but mask is true for {count}")
     spread = routes.new_full((len(present), *routes.shape[1:]), -1)

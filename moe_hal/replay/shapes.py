@@ -1,14 +1,16 @@
 """Checking that replayed routes line up with the tokens of a forward."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from moe_hal.replay.patching import patched
+from moe_hal.replay.checkpointing import in_backward
+from moe_hal.replay.patching import is_making_a_program, patched
 
 
 def check_fits(ids: Tensor, tokens: Sequence[int]) -> None:
@@ -32,17 +34,35 @@ def check_fits(ids: Tensor, tokens: Sequence[int]) -> None:
 
 
 def checking_batch(model: nn.Module, ids: Tensor) -> AbstractContextManager[object]:
-    """Checks the model's own input against `ids` [B, S, K], since its routers may see only flattened tokens."""
-    forward = model.forward
+    """Checks the model's own input against `ids`, since its routers see no token ids, and maybe no batch axis."""
+    first_tokens: list[Tensor] = []
 
-    @wraps(forward)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        batch = find_batch(args, kwargs)
-        if batch is not None and math.prod(batch.shape[:2]) == math.prod(ids.shape[:2]):
-            check_fits(ids, batch.shape[:2])
-        return forward(*args, **kwargs)
+    def checking(call: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(call)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            batch = None if is_making_a_program() else find_batch(args, kwargs)
+            if batch is not None and math.prod(batch.shape[:2]) == math.prod(ids.shape[:-1]):
+                check_fits(ids, batch.shape[:2])
+                comparable = not (batch.is_floating_point() or torch.compiler.is_compiling() or in_backward())
+                if comparable and vars(model).get("_first_tokens") is first_tokens:  # No inner block has taken over.
+                    _check_same_tokens(batch.flatten(), first_tokens)
+            return call(*args, **kwargs)
 
-    return patched(model, forward=checked)
+        return checked
+
+    # After `model.compile()`, only the second runs outside the graph, where values can be compared.
+    names = [name for name in ("forward", "_compiled_call_impl") if getattr(model, name) is not None]
+    return patched(model, _first_tokens=first_tokens, **{name: checking(getattr(model, name)) for name in names})
+
+
+def _check_same_tokens(tokens: Tensor, first_tokens: list[Tensor]) -> None:
+    if not first_tokens:
+        first_tokens.append(tokens.clone())
+    elif not torch.equal(tokens, first_tokens[0].to(tokens.device)):
+        raise ValueError(
+            "this forward has other tokens than the first in its replay_routes block, so the routes are not theirs; "
+            "open one block for each micro-batch"
+        )
 
 
 def find_batch(args: Sequence[object], kwargs: dict[str, object]) -> Tensor | None:

@@ -10,7 +10,7 @@ from transformers import Cache, GenerationMixin
 
 from moe_hal.replay.checkpointing import in_backward
 from moe_hal.replay.history import Batch, Step, check_same_sequences
-from moe_hal.replay.patching import patched
+from moe_hal.replay.patching import is_making_a_program, patched
 from moe_hal.replay.shapes import find_batch, first_tensor
 from moe_hal.replay.transformers_cache import CacheTracker
 from moe_hal.replay.transformers_routers import refusal
@@ -39,7 +39,7 @@ class DecodingTracker:
     def _following_forward(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(forward)
         def followed(*args: Any, **kwargs: Any) -> Any:
-            if in_backward():
+            if is_making_a_program() or in_backward():
                 return forward(*args, **kwargs)
             if (inputs := find_batch(args, kwargs)) is None:
                 raise refusal(self._body, "this forward has neither input_ids nor inputs_embeds")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from moe_hal.replay.patching import patched
+from moe_hal.replay.patching import is_making_a_program, patched
 from moe_hal.replay.shapes import first_tensor
 from moe_hal.replay.sites import Record, Replay, RoutingSite
 
@@ -83,6 +83,8 @@ class _RouterForward:
     records: tuple[Record, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_making_a_program():
+            return self.original(*args, **kwargs)
         site, x = self.site, first_tensor(*args, *kwargs.values())
         replayed = None if self.replay is None or x is None else self.replay(x)
         with _TopKInterceptor(site, replayed) as choice:

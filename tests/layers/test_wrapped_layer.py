@@ -70,8 +70,7 @@ def test_a_wrapped_part_changes_nothing(wrapper, part):
     model = WRAPPERS[wrapper](copy.deepcopy(plain), part)
     layer = getattr(model.moe, "inner", model.moe)
     check_same_as_plain(model, plain, layer)
-    if not (part == "router" and wrapper.startswith("opaque")):
-        check_rebalance(model, plain, layer)
+    check_rebalance(model, plain, layer)
 
 
 @pytest.mark.parametrize("parameters", [["router.weight"], ["experts.w13", "experts.w2"]], ids=str)
@@ -80,8 +79,15 @@ def test_lora_on_the_parameters(parameters):
     model = with_lora_on(copy.deepcopy(plain), *parameters)
     check_same_as_plain(model, plain, model.moe)
     assert all(parameter.grad.any() for name, parameter in model.named_parameters() if "lora_B" in name)
-    if "router.weight" not in parameters:
-        check_rebalance(model, plain, model.moe)
+    check_rebalance(model, plain, model.moe)
+
+
+def test_a_router_that_layers_share_moves_one_step():
+    model = nn.Sequential(make_layer(), make_layer())
+    model[1].router = model[0].router
+    model(torch.randn(16, H) + 1).sum().backward()
+    load = rebalance(model)["0"]
+    assert_close(model[0].router.bias, BIAS.add((load.sum() - E * load).sign(), alpha=RATE), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("part", ["router", "moe"])

@@ -365,3 +365,50 @@ def test_batched_routes_of_any_shape_take_one_more_graph():
         x, routes = torch.randn(*shape, H), torch.randint(E, (*shape, LAYERS, K))
         with replay_routes(model, routes):
             torch.testing.assert_close(model(x), twin.with_ids(x, routes))
+
+
+def test_batched_routes_must_have_the_sequences_of_their_mask(x):
+    model, routes, mask = Stack(), random_routes()[:8], torch.tensor([[1, 1, 1, 1, 0], [0, 1, 1, 1, 1]])
+    with replay_routes(model, routes.unflatten(0, (2, 4)), mask=mask):
+        assert torch.equal(routes_of(model, x)[1:4], routes[1:4])
+    for shape, given in (((4, 2), mask), ((2, 4), MASK)):
+        with (
+            pytest.raises(ValueError, match="the rows of mask have"),
+            replay_routes(model, routes.unflatten(0, shape), mask=given),
+        ):
+            pass
+
+
+@pytest.mark.parametrize("compiled", [None, "in place", "wrapper"])
+def test_another_micro_batch_in_one_block_is_refused(compiled):
+    torch.compiler.reset()
+    model, tokens = nn.Sequential(nn.Embedding(20, H), Stack()), torch.arange(10).view(2, 5)
+    if compiled == "in place":
+        model.compile(backend="eager", fullgraph=True)
+    model = torch.compile(model, backend="eager", fullgraph=True) if compiled == "wrapper" else model
+    with replay_routes(model, random_routes()):
+        assert torch.equal(model(tokens), model(tokens.clone()))
+        with pytest.raises(ValueError, match="one block for each micro-batch"):
+            model(tokens.add_(1))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [[(2, 3), (2, 1)], [(2, 1), (2, 1)], [(2, 3), (2,)], [(6,), (2,), (2,)], [(1, 6), (1, 2), (1, 2)]],
+    ids=str,
+)
+def test_calls_that_look_like_decoding_need_to_be_told_apart(shapes):
+    model, inputs = Stack(), [torch.randn(*shape, H) for shape in shapes]
+    with record_routes(model), pytest.raises(ValueError, match=r"decoding=True .* or decoding=False"):
+        [model(x) for x in inputs]
+    with record_routes(model, decoding=False) as recording:
+        [model(x) for x in inputs]
+    assert torch.equal(recording.routes, torch.cat([routes_of(model, x) for x in inputs]))
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (2, 3), (2, 2)], [(1, 3), (1, 1), (1, 1)], [(6,), (6,), (2,)]], ids=str)
+def test_ordinary_batches_and_one_sequence_s_steps_need_not(shapes):
+    model, inputs = Stack(), [torch.randn(*shape, H) for shape in shapes]
+    with record_routes(model) as recording:
+        [model(x) for x in inputs]
+    assert torch.equal(recording.routes, torch.cat([routes_of(model, x) for x in inputs]))

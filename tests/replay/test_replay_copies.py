@@ -5,10 +5,12 @@ import pickle
 
 import pytest
 import torch
+from part_wrappers import WRAPPERS
 from tiny_models import NUM_EXPERTS, TOP_K, tiny_model, token_ids
 from torch import nn
 
 from moe_hal import MoE, record_routes, replay_routes
+from moe_hal.integrations.transformers import register
 
 
 def made_of_moe():
@@ -57,3 +59,34 @@ def test_a_copy_routes_for_itself_and_records_nothing(make, duplicate):
     assert attributes(twin) == attributes(model) == before
     assert torch.equal(outer.routes, routes.flatten(0, 1))
     assert torch.equal(inner.routes, outer.routes)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_of_a_compiled_model_does_not_call_the_original(duplicate):
+    model, x = made_of_moe()
+    fresh = model(x)
+    model.compile(backend="eager")
+    with replay_routes(model, torch.zeros(18, 2, TOP_K, dtype=torch.int8)):
+        assert torch.equal(duplicate(model)(x), fresh)
+
+
+def exportable():
+    register()
+    return tiny_model("qwen3_moe", "moe_hal", use_cache=False), token_ids()
+
+
+@pytest.mark.parametrize(("make", "strict"), [(made_of_moe, False), (made_of_moe, True), (exportable, False)])
+def test_an_exported_program_routes_for_itself_and_records_nothing(make, strict):
+    model, x = make()
+    with record_routes(model) as recording, replay_routes(model, torch.zeros(18, 2, TOP_K, dtype=torch.int8)):
+        program = torch.export.export(model, (x,), strict=strict)
+    torch.testing.assert_close(output(program.module(), x), output(model, x))
+    assert len(recording.routes) == 0
+
+
+@pytest.mark.parametrize("part", ["gate", "mlp"])
+def test_a_block_in_which_a_copy_took_a_router_s_place_is_refused(part):
+    for block in (record_routes, lambda model: replay_routes(model, torch.zeros(18, 2, TOP_K, dtype=torch.int8))):
+        model, _ = from_transformers()
+        with pytest.raises(ValueError, match="replaced inside the block"), block(model):
+            WRAPPERS["modules_to_save"](model, part)

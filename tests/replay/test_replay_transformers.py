@@ -278,3 +278,13 @@ def test_routes_or_a_mask_for_a_transposed_batch_are_refused(family):
             model(input_ids=tokens)
     with replay_routes(model, routes.unflatten(0, (2, 9))):
         assert torch.equal(routes_of(model, tokens), routes)
+
+
+def test_another_micro_batch_in_one_block_is_refused():
+    model, tokens = tiny_model("qwen3_moe"), token_ids()
+    with replay_routes(model, routes_of(model, tokens)):
+        assert torch.equal(model(tokens).logits, model(input_ids=tokens).logits)
+        with replay_routes(model, random_routes(model, 18)):
+            model(token_ids(seed=1))
+        with pytest.raises(ValueError, match="one block for each micro-batch"):
+            model(token_ids(seed=1))
