@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from moe_hal.backend.selection import Device
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.placement import place
+from moe_hal.layers.shares import check_shares
 from moe_hal.operators.checks import check_count
 from moe_hal.operators.experts import fused_experts
 from moe_hal.options import Activation, as_activation
@@ -58,5 +59,6 @@ class Experts(ExpertWeights):
         )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+        check_shares(self, state_dict, prefix)
         self._take_forms(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)

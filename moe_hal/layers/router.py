@@ -23,7 +23,6 @@ class Router(nn.Module):
         weight: [E, H].
     """
 
-    replay = None  # Read only by `static_tokens`. Replayed routes arrive as `ids`.
     # The bias as last seen in fp32, and a second tensor on its memory, which outlives a cast of the first.
     _uncast_bias: tuple[Tensor, Tensor] | None = None
 

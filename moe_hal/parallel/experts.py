@@ -20,8 +20,9 @@ from moe_hal.parallel.dispatch import Dispatch, balanced_traffic, dispatch_and_c
 from moe_hal.parallel.loading import check_load
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
 from moe_hal.parallel.resharding import as_dtensor, from_saved, to_saved
+from moe_hal.parallel.saved_copies import check_no_lost_writes, forget_writes, note_copy
 from moe_hal.parallel.tokens import TokenCheck
-from moe_hal.parallel.wrappers import Unwrappable
+from moe_hal.parallel.wrappers import Unwrappable, check_not_exporting
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import StoredWeight
 from moe_hal.weights.stored_form import entries_of, read_stored
@@ -67,6 +68,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         self.train(whole.training)
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        check_not_exporting()
         checks.check_floats("x", x, "[T, H]", (None, self.hidden_size))
         ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x)
         weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x)
@@ -198,6 +200,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
                 checks.check_shape(key, state_dict[key].shape, "of the whole layer's", cut.resized(part.shape, None))
                 mine = from_saved(state_dict[key].detach(), cut, self.mesh)
                 state_dict[key] = mine if "." in name else self._as_held(name, mine)
+                forget_writes(self.check_tokens.state)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
     def extra_repr(self) -> str:
@@ -208,9 +211,13 @@ def experts_in(model: nn.Module) -> list[ShardedExperts]:
     return [module for module in model.modules() if isinstance(module, ShardedExperts)]
 
 
+@torch.inference_mode(False)  # An inference tensor does not count its writes.
 def _save_by_experts(experts: ShardedExperts, state_dict: dict[str, Any], prefix: str, _: object) -> None:
+    check_no_lost_writes(experts.check_tokens.state)
     for name, part, cut in experts._sharded_tensors():
         state_dict[prefix + name] = to_saved(part.contiguous(), cut, experts.mesh)
+        if experts.splits_width:
+            note_copy(experts.check_tokens.state, prefix + name, state_dict[prefix + name])
 
 
 def _follow_weights(experts: ShardedExperts, _: object) -> None:

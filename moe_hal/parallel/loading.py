@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from moe_hal.layers.shares import why_foreign
 from moe_hal.parallel.agreement import check_agreement, sampled_checksum
-from moe_hal.parallel.resharding import why_foreign
 
 _EXPERTS_KEY = re.compile(r"(^|\.)(w13|w2|b13|b2)(\.(codes|scale|zeros))?$")
 

@@ -44,21 +44,6 @@ def from_saved(saved: Tensor, cut: Cut, mesh: DeviceMesh) -> Tensor:
     return torch.cat(_exchange([cut.part(mine, rank) for rank in range(ranks.size)], shapes, ranks))
 
 
-def why_foreign(saved: DTensor, mesh: DeviceMesh) -> str | None:
-    """Why this is not the share of this rank of `mesh`, if it is not.
-
-    A DTensor's pickle has one rank's part and that rank's place, but torch takes it for the part of whoever opens it.
-    """
-    theirs, place, own_place = saved.device_mesh, saved.device_mesh.get_coordinate(), mesh.get_coordinate()
-    if theirs.shape != mesh.shape or place is None or own_place is None:
-        fault = f"is a share for a mesh of shape {list(theirs.shape)}, but this one's is {list(mesh.shape)}"
-    elif any(a != b and not how.is_replicate() for a, b, how in zip(place, own_place, saved.placements, strict=True)):
-        fault = f"is the share of another rank, at {list(place)} in the mesh, but this one is at {list(own_place)}"
-    else:
-        return None
-    return f"{fault}; load the file that this rank wrote, or save and load with torch.distributed.checkpoint"
-
-
 def _placements(mesh: DeviceMesh, dim: int) -> list[Placement]:
     return [*[Replicate()] * (mesh.ndim - 1), Shard(dim)]
 

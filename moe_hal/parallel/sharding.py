@@ -7,18 +7,21 @@ from typing import TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from moe_hal.layers.experts import Experts
 from moe_hal.layers.moe import MoE
 from moe_hal.layers.replaced import retire_module
-from moe_hal.layers.router import Router
+from moe_hal.layers.router import Router, router_in
+from moe_hal.layers.steps import Note
 from moe_hal.parallel import cuts
 from moe_hal.parallel.agreement import Facts, check_agreement, check_mesh, describe_tensors, describe_values
-from moe_hal.parallel.experts import ShardedExperts
+from moe_hal.parallel.experts import ShardedExperts, experts_in
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
 from moe_hal.parallel.watching import watch
 from moe_hal.parallel.wrappers import check_none_around, check_none_inside
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _ROUTER_OPTIONS = ("top_k", "score", "renormalize", "scale", "groups", "balanced", "bias_update_rate")
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
@@ -33,20 +36,21 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
 
     Raises:
         ValueError: The ranks disagree on the model or the plan, the plan does not fit a layer, or the model has
-            gradients, DDP or FSDP. Nothing has changed.
+            gradients, DDP, FSDP, or experts that are wrapped or hooked. Nothing has changed.
     """
     check_mesh(mesh)
     if not isinstance(plan, (AllToAll, AllReduce)):
         raise TypeError(f"plan must be AllToAll() or AllReduce(), but is {plan!r}")
     layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
-    if any(isinstance(layer.experts, ShardedExperts) for layer in layers.values()):
+    if any(experts_in(layer) for layer in layers.values()):
         raise ValueError("these experts are sharded already; to change the plan, load their checkpoint in a new model")
     check_none_inside(model)
     check_none_around(list(layers.values()))
     facts = {"the plan": repr(plan), "the number of MoE layers": str(len(layers))}
-    for name, layer in layers.items():
+    refusal = _old_gradient(model) or _lost_attachment(layers)
+    for name, layer in () if refusal else layers.items():
         facts |= _describe(name, layer)
-    check_agreement(facts | describe_values(dict(model.named_parameters())), mesh, refusal=_old_gradient(model))
+    check_agreement(facts | describe_values(dict(model.named_parameters())), mesh, refusal=refusal)
     if not layers:
         raise ValueError(
             f"{type(model).__name__} holds no moe_hal.MoE layer; for a model from transformers, use "
@@ -62,7 +66,7 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
 
     groups = tuple(str(group.group_name) for group in mesh.get_all_groups())
     for number, users in enumerate(users_of_experts.values()):
-        experts = ShardedExperts(users[0].experts, mesh, plan, users[0].router.top_k, number)
+        experts = ShardedExperts(users[0].experts, mesh, plan, router_in(users[0].router).top_k, number)
         retire_module(users[0].experts, experts)
         for layer in users:
             layer.register_module("experts", experts)
@@ -70,7 +74,8 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
             layer.register_forward_pre_hook(check_none_inside)
             watch(layer)
             if isinstance(plan, AllToAll) and plan.static_tokens:
-                layer.router.register_forward_pre_hook(_StaticTerms(plan.static_tokens))
+                for router in filter(lambda module: isinstance(module, Router), layer.router.modules()):
+                    router.register_forward_pre_hook(_StaticTerms(plan.static_tokens))
     watch(model)
     return model
 
@@ -83,14 +88,29 @@ def _old_gradient(model: nn.Module) -> str | None:
     return None
 
 
+def _lost_attachment(layers: dict[str, MoE]) -> str | None:
+    """A new module with new parameters takes the place of the experts, so nothing may hang on the old ones."""
+    for name, layer in layers.items():
+        experts = layer.experts
+        if type(experts) is not Experts or "forward" in vars(experts):
+            return f"the experts of {name} are wrapped or parametrized, which sharding would undo; shard them first"
+        hooks = [getattr(experts, kind) for kind in _MODULE_HOOKS]
+        for parameter in experts.parameters():
+            hooks.append(getattr(parameter, "_post_accumulate_grad_hooks", None))
+            hooks.append([hook for hook in (parameter._backward_hooks or {}).values() if not isinstance(hook, Note)])
+        if any(hooks):
+            return f"the experts of {name} have hooks, which sharding would drop; shard them first"
+    return None
+
+
 def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
     """`users` are the layers that share one `Experts`; usually there is one."""
     if isinstance(plan, AllToAll) and plan.static_tokens:
-        if not all(layer.router.balanced for layer in users):
+        if not all(router_in(layer.router).balanced for layer in users):
             raise ValueError(
                 "static_tokens needs routing that is known beforehand; build the layers with balanced=True"
             )
-        if len({layer.router.top_k for layer in users}) > 1:
+        if len({router_in(layer.router).top_k for layer in users}) > 1:
             raise ValueError("static_tokens needs layers that share their experts to have one top_k")
     if plan == AllReduce("width"):
         experts = users[0].experts
@@ -114,7 +134,7 @@ def _check_untied(model: nn.Module, experts_ids: Container[int]) -> None:
 def _describe(name: str, layer: MoE) -> Facts:
     return {
         **describe_tensors(layer, name),
-        **{f"{name}'s {option}": repr(getattr(layer.router, option)) for option in _ROUTER_OPTIONS},
+        **{f"{name}'s {option}": repr(getattr(router_in(layer.router), option)) for option in _ROUTER_OPTIONS},
         f"{name}'s activation": repr(layer.experts.activation),
         **describe_values(dict(layer.named_buffers(name))),
     }
@@ -130,5 +150,5 @@ class _StaticTerms:
         x, *mask_and_ids = arguments
         if x.shape[0] != self.tokens:
             raise ValueError(f"static_tokens is {self.tokens}, but this call has {x.shape[0]} tokens")
-        if any(given is not None for given in (*mask_and_ids, router.replay)) or not router.balanced:
+        if any(given is not None for given in mask_and_ids) or not router.balanced:
             raise ValueError("static_tokens allows only balanced routing, with no mask and no replayed routes")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.parallel.collectives import Ranks, gather_from_ranks, signature
+from moe_hal.parallel.saved_copies import check_no_lost_writes
 
 _PROBES = 4
 _NEVER, _ONCE, _ALWAYS = range(3)
@@ -15,13 +16,15 @@ class TokenCheck:
 
     def __init__(self, ranks: Ranks, layer: int) -> None:
         self.ranks = ranks
+        when = _NEVER if ranks.size == 1 else _ONCE if layer else _ALWAYS
         # The op reads and writes this unseen by the compiler, so that one graph serves all calls and all layers.
         with torch.inference_mode(False):
-            self.state = torch.tensor([_ONCE if layer else _ALWAYS, layer], device="cpu")
+            self.state = torch.tensor([when, layer], device="cpu")
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """Gives `ids`, which the caller must go on with, so that a compiler keeps the check and keeps it first."""
-        if self.ranks.size == 1 or (not torch.compiler.is_compiling() and self.state.tolist()[0] == _NEVER):
+        if not torch.compiler.is_compiling() and self.state.tolist()[0] == _NEVER:
+            check_no_lost_writes(self.state)
             return ids
         checked: Tensor = torch.ops.moe_hal.check_tokens(
             x.detach(), weights.detach(), ids, self.state, signature(x, weights), self.ranks.group, self.ranks.size
@@ -30,6 +33,7 @@ class TokenCheck:
 
 
 def _check(x: Tensor, weights: Tensor, ids: Tensor, state: Tensor, mode: int, group: str, size: int) -> Tensor:
+    check_no_lost_writes(state)
     when, layer = state.tolist()
     if when != _NEVER and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         # Sizes come first, since a collective of unequal sizes hangs or aborts.

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from moe_hal.layers.shares import why_foreign
 from moe_hal.layers.steps import check_steps_with, parameters_of
 from moe_hal.parallel.experts import ShardedExperts, experts_in
 from moe_hal.parallel.gradients import check_summed
 from moe_hal.parallel.loading import check_load
-from moe_hal.parallel.resharding import why_foreign
 
 _WATCHED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 

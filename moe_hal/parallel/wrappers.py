@@ -1,6 +1,6 @@
-"""Refuses DDP and FSDP around or inside sharded layers.
+"""Refuses what would take a rank's share for the whole: DDP, FSDP, an adapter on its weights, or an exported program.
 
-They average gradients, where the experts' are sums. And DDP starts by copying rank 0's share over all the others.
+DDP and FSDP average gradients, where the experts' are sums. And DDP starts by copying rank 0's share to all.
 """
 
 import gc
@@ -44,9 +44,16 @@ def check_none_inside(model: nn.Module, *_: object) -> None:
     for wrapper, name in _WRAPPERS.items():
         if isinstance(model, wrapper):
             _refuse(name)
+    if isinstance(model._modules.get("base_layer"), Unwrappable):
+        raise ValueError("PEFT cannot adapt the weights of sharded experts; merge the adapter before shard_experts")
     for child in model._modules.values():
         if child is not None:
             check_none_inside(child)
+
+
+def check_not_exporting() -> None:
+    if torch.compiler.is_exporting():
+        raise ValueError("sharded experts cannot be exported, since one rank's program would pass for another's")
 
 
 def check_none_around(layers: list[nn.Module]) -> None:

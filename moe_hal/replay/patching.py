@@ -34,7 +34,7 @@ def patched(target: Any, **attributes: object) -> ExitStack:
 
 def is_making_a_program() -> bool:
     """An exported or traced program is a copy too, so patches stand aside while it is made."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def copy_state(target: Any, memo: dict[int, object]) -> Any:

@@ -1,7 +1,7 @@
 """Recording a model's routes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from moe_hal.operators.checks import check_count
 from moe_hal.operators.packing import pack_routes, route_dtype
 from moe_hal.replay.checkpointing import in_backward
 from moe_hal.replay.discovery import MoELayers, check_same_layers, find_layers, transformers_body
-from moe_hal.replay.history import Batch, Step, check_same_sequences
+from moe_hal.replay.history import Batch, Prefix, Step, check_same_sequences
 from moe_hal.replay.patching import is_making_a_program
 
 if TYPE_CHECKING:
@@ -40,6 +40,20 @@ class Recording:
     def routes(self) -> Tensor:
         """[tokens, layers, K] in `route_dtype`. Tokens go as in `input_ids.flatten()`, one batch after another."""
         return torch.cat([self._blank, *(batch.routes(self.layers, self._blank) for batch in self._batches)])
+
+    def reorder(self, rows: Tensor | Sequence[int]) -> None:
+        """With `decoding=True`: from now on, sequence i continues what was sequence `rows[i]`, as in beam search."""
+        if not self._decoding or self._untracked is None:
+            raise ValueError("reorder is for decoding=True, after the first step; a transformers cache needs none")
+        step, order = self._untracked, torch.as_tensor(rows)
+        count = step.sequences
+        if order.dtype not in (torch.int32, torch.int64) or order.ndim != 1 or ((order < 0) | (order >= count)).any():
+            raise ValueError(f"rows must be a list of integers in [0, {count}), but is {rows}")
+        if len(order) < count:  # The others' routes would be lost.
+            check_same_sequences(count, len(order))
+        batch = next(batch for batch in self._batches if batch.sequences.step is step)
+        self._untracked = Step(len(order), step.end, Prefix(step, order.tolist()))
+        batch.sequences = self._untracked.as_prefix()
 
     def _add(self, tracker: "DecodingTracker | None", layer: int, ids: Tensor) -> None:
         if is_making_a_program() or in_backward():  # In backward, checkpointing is running the layer again.

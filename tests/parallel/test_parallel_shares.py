@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from parallel_checks import (
     PLANS,
     files_of_all_ranks,
@@ -17,6 +18,8 @@ from parallel_checks import (
 from rank_pools import on_ranks, run_on, world_mesh
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from moe_hal.parallel import sum_gradients
@@ -144,3 +147,54 @@ def test_torch_s_whole_state_dicts_go_out_and_come_back(plan, format, broadcast)
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
     set_model_state_dict(target, {} if broadcast and distributed.get_rank() else state, options=options)
     assert_close(whole_state(target), dict(plain.state_dict()), rtol=0, atol=0)
+
+
+@each_format
+@pytest.mark.parametrize("writer", ["dcp", "copy_"])
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks(2)
+def test_a_write_into_the_state_dict_of_a_split_width_is_not_lost(format, writer, compiled, tmp_path):
+    plain, x = make_model(format), torch.randn(5, 32)
+    source, target = sharded_copy(plain, "width").state_dict(), sharded_copy(make_model(format), "width")
+    torch.compiler.reset()
+    call = torch.compile(target, backend="aot_eager", fullgraph=True) if compiled else target
+    state = target.state_dict()
+    call(x)
+    if writer == "dcp":
+        dcp.save(source, checkpoint_id=tmp_path)
+        dcp.load(state, checkpoint_id=tmp_path)
+    else:
+        for key, tensor in state.items():
+            tensor.copy_(source[key])
+    for use in (lambda: call(x), target.state_dict):
+        with pytest.raises(RuntimeError, match="pass that state_dict to load_state_dict"):
+            use()
+    target.load_state_dict(state)
+    assert_close(call(x), plain(x))
+
+
+@on_ranks(2)
+def test_the_copies_in_a_state_dict_are_freed_with_it():
+    model = sharded_copy(make_model(), "width")
+    assert StorageWeakRef(model.state_dict()["1.experts.w2"].to_local().untyped_storage()).expired()
+
+
+@each_format
+@pytest.mark.parametrize("assign", [False, True])
+@on_ranks(2)
+def test_an_unsharded_layer_refuses_a_share(format, assign):
+    state, target = sharded_copy(make_model(format)[1], "experts").state_dict(), make_model()[1]
+    with refused(target.experts, ValueError, "one rank's share, but these experts are not sharded"):
+        target.load_state_dict(state, assign=assign)
+
+
+@on_ranks(2)
+def test_a_layer_under_fsdp2_refuses_another_rank_s_share():
+    plain, x, rank = make_model()[1], torch.randn(5, 32), distributed.get_rank()
+    source, target = (fully_shard(layer, mesh=world_mesh()) for layer in (copy.deepcopy(plain), make_model()[1]))
+    files = files_of_all_ranks(source.state_dict())
+    with refused(target.experts, ValueError, "is the share of another rank"):
+        target.load_state_dict(unpickled(files[1 - rank]))
+    target(x)  # It leaves the weights gathered.
+    target.load_state_dict(unpickled(files[rank]))
+    assert_close(target(x), plain(x))

@@ -1,5 +1,8 @@
-"""DDP and FSDP are refused around and inside sharded layers, in either order."""
+"""Wrappers around and inside sharded layers are right or refused, in either order."""
 
+import copy
+
+import part_wrappers
 import pytest
 import torch
 from parallel_checks import PLANS, make_layer, refused, sharded_copy
@@ -11,7 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from moe_hal.parallel import shard_experts, sum_gradients
+from moe_hal.parallel import AllToAll, shard_experts, sum_gradients
 
 REFUSAL = "(DDP|FSDP) cannot be combined with sharded experts"
 
@@ -104,3 +107,53 @@ def test_other_wrappers_and_a_dropped_ddp_are_no_obstacle():
     model[1] = checkpoint_wrapper(model[1])
     model.load_state_dict(model.state_dict())
     assert_close(model(x), expected)
+
+
+class Block(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.q_proj, self.moe = nn.Linear(16, 16), make_layer(**options)
+
+    def forward(self, x):
+        return self.moe(self.q_proj(x))
+
+
+@pytest.mark.parametrize("wrapper", ["modules_to_save", "checkpoint", "opaque"])
+@pytest.mark.parametrize(("part", "first"), [("router", True), ("moe", True), ("router", False), ("experts", False)])
+@on_ranks(2)
+def test_a_wrapped_part_is_sharded_like_a_plain_one(wrapper, part, first):
+    plain, x, wrap = Block(balanced=True), torch.randn(8, 16), part_wrappers.WRAPPERS[wrapper]
+    model = wrap(copy.deepcopy(plain), part) if first else copy.deepcopy(plain)
+    shard_experts(model, world_mesh(), AllToAll(static_tokens=8))
+    model = model if first else wrap(model, part)
+    assert_close(model(x), plain(x))
+    with pytest.raises(ValueError, match="static_tokens is 8"):
+        model(x[:3])
+    with pytest.raises(ValueError, match="sharded already"):
+        shard_experts(model, world_mesh(), AllToAll())
+
+
+@on_ranks(2)
+def test_what_hangs_on_the_experts_is_not_dropped_by_sharding():
+    for attach in [
+        lambda model: part_wrappers.WRAPPERS["modules_to_save"](model, "experts"),
+        lambda model: part_wrappers.WRAPPERS["checkpoint"](model, "experts"),
+        lambda model: part_wrappers.with_lora_on(model, "experts.w2"),
+        lambda model: nn.utils.parametrizations.weight_norm(model.moe.experts, "w2"),
+        lambda model: model.moe.experts.register_forward_hook(lambda _, __, y: 2 * y),
+        lambda model: model.moe.experts.w2.register_hook(torch.neg),
+        lambda model: model.moe.experts.w2.register_post_accumulate_grad_hook(print),  # As an optimiser in backward.
+    ]:
+        attach(model := Block())
+        with refused(model, ValueError, "which sharding would (undo|drop)"):
+            shard_experts(model, world_mesh(), AllToAll())
+
+
+@pytest.mark.parametrize("plan", ["all_to_all", "experts"])
+@on_ranks(2)
+def test_an_adapter_on_a_share_and_an_export_of_it_are_refused(plan):
+    model, x = sharded_copy(Block(), plan), torch.randn(5, 16)
+    with pytest.raises(ValueError, match="cannot be exported"):
+        torch.export.export(model, (x,))
+    with pytest.raises(ValueError, match="PEFT cannot adapt"):
+        part_wrappers.with_lora_on(model, "experts.w2")(x)

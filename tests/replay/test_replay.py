@@ -412,3 +412,20 @@ def test_ordinary_batches_and_one_sequence_s_steps_need_not(shapes):
     with record_routes(model) as recording:
         [model(x) for x in inputs]
     assert torch.equal(recording.routes, torch.cat([routes_of(model, x) for x in inputs]))
+
+
+def test_a_decoding_loop_may_reorder_and_repeat_its_sequences(x):
+    model, tokens = Stack(), x
+    with record_routes(model, decoding=True) as recording:
+        with pytest.raises(ValueError, match="after the first step"):
+            recording.reorder([0])
+        model(tokens)
+        for rows in ([1, 0], torch.tensor([1, 1, 0]), [2, 0, 1]):
+            recording.reorder(rows)
+            model(step := torch.randn(len(rows), 1, H))
+            tokens = torch.cat((tokens[rows], step), dim=1)
+        recording.reorder([1, 2, 0])
+        for wrong, message in (([0, 1, 3], r"in \[0, 3\)"), ([0.0, 1, 2], "integers"), ([0], "began with 3")):
+            with pytest.raises(ValueError, match=message):
+                recording.reorder(wrong)
+    assert torch.equal(recording.routes, routes_of(model, tokens[[1, 2, 0]]))

@@ -20,7 +20,7 @@ from moe_hal.parallel.agreement import check_agreement, check_mesh, describe_ten
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
 from moe_hal.parallel.plans import AllReduce
 from moe_hal.parallel.tokens import TokenCheck
-from moe_hal.parallel.wrappers import Unwrappable
+from moe_hal.parallel.wrappers import Unwrappable, check_not_exporting
 from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, replace_weight
 
@@ -151,6 +151,7 @@ def _norm_by_global_id(module: Any, first: int, rows: Tensor, local_ids: Tensor)
 def _forward_in_parts(
     module: Any, check_tokens: TokenCheck, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    check_not_exporting()
     group, ids = check_tokens.ranks.group, check_tokens(hidden_states, top_k_weights, top_k_index)
     ids = ids if module.expert_map is None else module.expert_map[ids]
     x, weights = used_in_parts(hidden_states, group), used_in_parts(top_k_weights, group)
