@@ -38,13 +38,23 @@ class _Watch:
 
 
 def _check_step(optimizer: Optimizer) -> None:
-    held = {id(parameter) for parameter in parameters_of(optimizer)}
-    for module in list(_WATCHED):
-        found = experts_in(module) if hasattr(module, "_modules") else []  # Its unpickling may have been refused.
+    held = {id(parameter): parameter for parameter in parameters_of(optimizer)}
+    modules = [module for module in _WATCHED if hasattr(module, "_modules")]  # Its unpickling may have been refused.
+    inside = {id(parameter) for module in modules for parameter in module.parameters()}
+    if inside.isdisjoint(held):
+        return
+    # What is trained along with a sharded model, such as a value head, has seen the same tokens as it.
+    beside = {
+        f"the optimiser's parameter {index}, outside the sharded model,": parameter
+        for index, (key, parameter) in enumerate(held.items())
+        if key not in inside and not isinstance(parameter, DTensor)
+    }
+    for module in modules:
+        found = experts_in(module)
         for experts in found:
             _check_state(optimizer, experts)
-        if found:
-            check_summed(found[0], {name: p for name, p in module.named_parameters() if id(p) in held})
+        if found and (own := {name: p for name, p in module.named_parameters() if id(p) in held}):
+            check_summed(found[0], own | beside)
 
 
 def _check_state(optimizer: Optimizer, experts: ShardedExperts) -> None:
