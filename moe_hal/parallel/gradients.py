@@ -1,5 +1,6 @@
 """What a training step needs when some parameters are sharded and the others are whole on every rank."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def sum_gradients(model: nn.Module) -> None:
         sum_over(groups, parameters, experts.w13.device)
 
 
-def check_summed(experts: ShardedExperts, parameters: dict[str, nn.Parameter]) -> None:
+def check_summed(experts: ShardedExperts, parameters: Mapping[str, Tensor]) -> None:
     if name := _first_partial(experts, parameters):
         raise _unsummed(name)
 
@@ -91,7 +92,7 @@ def _groups_to_sum(experts: ShardedExperts) -> tuple[Groups, Groups]:
     return [group for group in for_whole if group.size() > 1], [group for group in copies if group.size() > 1]
 
 
-def _first_partial(experts: ShardedExperts, parameters: dict[str, nn.Parameter]) -> str | None:
+def _first_partial(experts: ShardedExperts, parameters: Mapping[str, Tensor]) -> str | None:
     for_whole, for_sharded = _groups_to_sum(experts)
     for name, parameter in parameters.items():
         if (for_sharded if isinstance(parameter, DTensor) else for_whole) and is_partial(parameter):
