@@ -19,6 +19,7 @@ from moe_hal.backend.selection import temporary_backend
 from moe_hal.cli import app
 from moe_hal.conformance import Settings, Size
 from moe_hal.conformance.runner import run
+from moe_hal.conformance.session import Session
 from moe_hal.conformance.support_table import support_table
 from moe_hal.reference.plugin import KERNELS
 
@@ -45,9 +46,22 @@ def statuses(results, row):
     return {cell.status for cell in results.table()[row].values()}
 
 
+def collect_only_files_named_in(select, monkeypatch):
+    """Collecting every case takes far longer than running the few that are selected."""
+    names = re.findall(r"test_\w+", select)
+
+    def is_ignored(session, collection_path):
+        if collection_path.suffix != ".py" or not names:
+            return None
+        return not any(name in collection_path.name + collection_path.read_text() for name in names)
+
+    monkeypatch.setattr(Session, "pytest_ignore_collect", is_ignored, raising=False)
+
+
 @pytest.mark.parametrize("name", WRONG_BACKENDS)
-def test_a_wrong_backend_is_rejected_for_its_fault(name):
+def test_a_wrong_backend_is_rejected_for_its_fault(name, monkeypatch):
     backend = WRONG_BACKENDS[name]
+    collect_only_files_named_in(backend.caught_by, monkeypatch)
     results = conform(backend.kernels, backend.caught_by, exit_first=True)
     assert not results.passed
     (case,) = results.failures

@@ -47,6 +47,23 @@ def test_every_tile_height_gives_the_same_bits(dtype):
             assert torch.equal(found, expected[:count])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize(("row_size", "weight_size"), [(1e37, 1e-4), (1e-36, 1e30)], ids=["huge", "tiny"])
+def test_extreme_rows_are_right_and_change_no_other(row_size, weight_size, format, dtype):
+    """Their sums leave fp32's range until they are scaled. Every third row is extreme, and the others are less so."""
+    sizes = torch.tensor([row_size, row_size**0.1, 1]).repeat(5)[:, None]
+    rows = (torch.rand(15, 640) * sizes).to(dtype)
+    weight = moe_hal.quantize(torch.rand(1, 80, 640) * weight_size, format)
+    together = moe_hal.grouped_gemm(rows, weight, torch.tensor([15]), out_dtype=torch.float32)
+    expected = rows.double() @ weight.dequantize(torch.float64)[0].T
+    torch.testing.assert_close(together.double(), expected, rtol=1e-5, atol=0)
+    for row, found in zip(rows, together, strict=True):
+        assert torch.equal(
+            moe_hal.grouped_gemm(row[None], weight, torch.tensor([1]), out_dtype=torch.float32)[0], found
+        )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("columns", "depth", "gap"), [(64, 8200, 0), (80, 131, 0), (64, 160, 3), (4200, 32, 0)])
 @pytest.mark.parametrize("transposed", [False, True])
