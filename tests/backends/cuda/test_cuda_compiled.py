@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 from functools import partial
 
 import pytest
@@ -26,6 +27,7 @@ from cuda_targets import (
     run_experts,
     variant_of,
 )
+from triton.compiler.errors import CompilationError
 
 from moe_hal import Activation, Groups
 from moe_hal.backend import ExpertWeights, RouteOptions, SortedRoutes, Weight
@@ -238,6 +240,16 @@ def run_local_experts(kernels, tokens, top_k):
 def test_tiles_follow_the_routes_that_a_map_is_likely_to_keep(tokens, top_k, rows):
     launches = launches_of(CARDS["sm_90"], lambda kernels: run_local_experts(kernels, tokens, top_k))
     assert [launch.tiling.rows for launch in launches if launch.tiling] == [rows, rows]
+
+
+@pytest.mark.parametrize(("option", "message"), [("KIND", "no formula"), ("FORM", "no decoder")])
+def test_a_new_activation_or_format_is_not_taken_for_an_old_one(option, message):
+    card = CARDS["sm_90"]
+    launch = next(launch for launch in launches_of(card, CALLS["int4_decode"]) if launch.tiling)
+    launch.options[option] = "new"
+    with pytest.raises(CompilationError) as raised:
+        compile_for(card, launch)
+    assert message in "".join(traceback.format_exception(raised.value))
 
 
 def test_more_rows_than_32_bit_loops_can_count_are_declined():

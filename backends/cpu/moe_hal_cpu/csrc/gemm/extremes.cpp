@@ -18,15 +18,17 @@ MOE_INLINE Ints is_tiny(Floats values) {
   return (magnitudes(values) > 0) & (magnitudes(values) < magnitudes(splat(kLeastSafeInput)));
 }
 
-// Whether test(index, count) holds in one of the `size` lanes that it is asked about, a vector at a time.
+// The union of test(index, count) over `size` lanes, taken a vector at a time.
 template <class Test>
-MOE_INLINE bool any_lane(int64_t size, Test test) {
+MOE_INLINE Ints lanes_where(int64_t size, Test test) {
   Ints found = {};
   for_vectors(size, [&](int64_t index, int count) __attribute__((always_inline)) {
     found |= count == kLanes ? test(index, kLanes) : test(index, count) & (lane_numbers() < count);
   });
-  return largest(found & 1);
+  return found;
 }
+
+MOE_INLINE bool any_lane(Ints mask) { return largest(mask & 1); }
 
 template <class Math>
 struct PackedRow {
@@ -42,7 +44,7 @@ struct PackedRow {
 
   template <Ints kTest(Floats)>
   bool any() const {
-    return any_lane(depth, [&](int64_t index, int) { return kTest(read(index)); });
+    return any_lane(lanes_where(depth, [&](int64_t index, int) { return kTest(read(index)); }));
   }
 
   float times_scaled_weights(const Matrix& matrix, int64_t column) const {
@@ -61,17 +63,22 @@ struct PackedRow {
   }
 };
 
-bool has_large_scale(const Matrix& matrix, int64_t column) {
-  const int64_t row = matrix.scale_row(column);
-  return any_lane(ceil_div(matrix.columns, matrix.block_columns), [&](int64_t group, int count) {
-    return magnitudes(matrix.read_grid(matrix.scale, row, group, count)) > magnitudes(splat(kLargestSafeScale));
-  });
+bool has_large_scale(const Matrix& matrix, Range columns) {
+  const int64_t groups = ceil_div(matrix.columns, matrix.block_columns), last = matrix.scale_row(columns.end - 1);
+  Ints found = {};
+  for (int64_t row = matrix.scale_row(columns.begin); row <= last; row++) {
+    found |= lanes_where(groups, [&](int64_t group, int count) __attribute__((always_inline)) {
+      return magnitudes(matrix.read_grid(matrix.scale, row, group, count)) > magnitudes(splat(kLargestSafeScale));
+    });
+  }
+  return any_lane(found);
 }
 
 template <class Math>
 void mend_overflows(const PackedRow<Math>& input, const Strip& strip, float* sums) {
   const int64_t width = strip.columns.size();
-  if (!any_lane(width, [&](int64_t index, int) { return is_not_finite(load<Floats>(sums + index)); })) return;
+  const auto overflowed = [&](int64_t index, int) { return is_not_finite(load<Floats>(sums + index)); };
+  if (!any_lane(lanes_where(width, overflowed))) return;
   // No order of summation would give these a finite result.
   if (input.template any<is_not_finite>()) return;
   for (int64_t i = 0; i < width; i++) {
@@ -93,8 +100,9 @@ template <class Math>
 void mend_extremes(Workspace& space, int rows, bool tiny_input, const Strip& strip, Sums sums) {
   const Matrix& matrix = strip.matrix;
   for (int row = 0; row < rows; row++) mend_overflows<Math>({space, rows, row, matrix.columns}, strip, sums.row(row));
-  for (int64_t column = strip.columns.begin; tiny_input && column < strip.columns.end; column++) {
-    if (!has_large_scale(matrix, column)) continue;
+  if (!tiny_input || !has_large_scale(matrix, strip.columns)) return;
+  for (int64_t column = strip.columns.begin; column < strip.columns.end; column++) {
+    if (!has_large_scale(matrix, {column, column + 1})) continue;
     for (int row = 0; row < rows; row++) {
       const PackedRow<Math> input{space, rows, row, matrix.columns};
       if (!input.template any<is_tiny>()) continue;
