@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES = $(shell git ls-files '*.h' '*.cpp')
 
-.PHONY: setup demo test lint format
+.PHONY: setup demo test oldest lint format
 
 setup: .venv/installed
 
@@ -18,10 +18,19 @@ demo: setup
 test: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
+# The CPU tests on the oldest torch and transformers that pyproject.toml allows. CI does not run this.
+OLDEST := .toolchains/oldest
+oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet 'torch==2.10.*' 'transformers==5.17.*' --editable '.[dev]'
+	OMP_WAIT_POLICY=passive $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile \
+		$(addprefix --ignore tests/backends/,cuda xpu metax)
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: setup

@@ -9,11 +9,16 @@ from moe_hal.errors import BackendUnavailableError
 from moe_hal.layers.balancing import rebalance
 from moe_hal.layers.losses import MoEOutput
 from moe_hal.layers.moe import MoE
-from moe_hal.operators.experts import fused_experts, grouped_gemm
-from moe_hal.operators.layout import Alignment, Permuted, align, combine, permute
-from moe_hal.operators.losses import aux_loss, count_tokens, router_probs, z_loss
-from moe_hal.operators.packing import pack_routes, route_dtype
-from moe_hal.operators.routing import Routing, route
+from moe_hal.ops.align import Alignment, align
+from moe_hal.ops.aux_loss import aux_loss
+from moe_hal.ops.combine import combine
+from moe_hal.ops.fused_experts import fused_experts
+from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.logit_losses import router_probs, z_loss
+from moe_hal.ops.pack_routes import pack_routes, route_dtype
+from moe_hal.ops.permute import Permuted, permute
+from moe_hal.ops.route import Routing, route
+from moe_hal.ops.sort_routes import count_tokens
 from moe_hal.options import Activation, Groups
 from moe_hal.replay import Recording, record_routes, replay_routes
 from moe_hal.weights import convert

@@ -12,7 +12,12 @@ _NOT_IN_MEMORY_KEYS = tuple(torch._C._dispatch_key_parse(name) for name in _NOT_
 def extent(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last, or 0 if its values are not simply in memory."""
     keys = torch._C._dispatch_keys(tensor)
-    if tensor.is_meta or not torch._C._has_storage(tensor) or any(map(keys.has, _NOT_IN_MEMORY_KEYS)):
+    if (
+        tensor.is_meta
+        or tensor.is_nested
+        or not torch._C._has_storage(tensor)
+        or any(map(keys.has, _NOT_IN_MEMORY_KEYS))
+    ):
         return 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize if tensor.numel() else 0

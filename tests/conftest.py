@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_hal.backend.discovery import plugins
-from moe_hal.backend.selection import _backend_for
+from moe_hal.backend.selection import forget_choices
 
 # Tests read what commands print, whatever terminal they were started from.
 os.environ["COLUMNS"] = "80"
@@ -41,10 +41,10 @@ def _leaves_nothing_behind():
 def plugin_table():
     """The live list of plugins, for a test to change. It is put back afterwards."""
     installed = plugins().copy()
-    _backend_for.cache_clear()
+    forget_choices()
     yield plugins()
     plugins()[:] = installed
-    _backend_for.cache_clear()
+    forget_choices()
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def install(wheels: Path, folder: Path) -> None:
         tree, report = Path(scratch, "tree"), Path(scratch, "report.json")
         for name in ("moe_hal", "backends"):
             shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in ("pyproject.toml", "README.md"):
+        for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / name, tree)
 
         # With --target, pip would ignore what is installed and look for torch too. So a dry run says what is missing.

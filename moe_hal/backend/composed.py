@@ -1,23 +1,17 @@
 """What each fused kernel must equal, built from a backend's basic kernels. It runs where the fused one is missing."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from moe_hal.backend.contract import ExpertWeights, RouteOptions, SortedRoutes
+from moe_hal.backend.contract import CompleteKernels, ExpertWeights, RouteOptions
 from moe_hal.backend.memory import empty
-from moe_hal.backend.ranges import check_ids
 from moe_hal.options import Activation, Groups
 from moe_hal.reference import formulas
+from moe_hal.reference.kernels import SortedRoutes
+from moe_hal.reference.ranges import check_ids
 
-if TYPE_CHECKING:
-    from moe_hal.backend.dispatch import Dispatcher
 
-
-def fused_route(kernels: Dispatcher, logits: Tensor, options: RouteOptions, weights: Tensor, ids: Tensor) -> None:
+def fused_route(kernels: CompleteKernels, logits: Tensor, options: RouteOptions, weights: Tensor, ids: Tensor) -> None:
     """Writes the [T, K] `weights` and `ids` of `moe_hal.route`."""
     top_k = ids.shape[1]
     scores = formulas.scores(logits, options.score)
@@ -41,7 +35,7 @@ def fused_route(kernels: Dispatcher, logits: Tensor, options: RouteOptions, weig
 
 
 def fused_permute(
-    kernels: Dispatcher, x: Tensor, ids: Tensor, expert_map: Tensor | None, routes: SortedRoutes, rows: Tensor
+    kernels: CompleteKernels, x: Tensor, ids: Tensor, expert_map: Tensor | None, routes: SortedRoutes, rows: Tensor
 ) -> None:
     """Sorts the routes with no padding, and copies each one's token into `rows` [N, H]."""
     kernels.sort_routes(ids, expert_map, 1, routes)
@@ -49,7 +43,7 @@ def fused_permute(
 
 
 def fused_experts(
-    kernels: Dispatcher,
+    kernels: CompleteKernels,
     x: Tensor,
     experts: ExpertWeights,
     weights: Tensor,
@@ -77,7 +71,7 @@ def fused_experts(
 
 
 def fused_activation_grad(
-    kernels: Dispatcher,
+    kernels: CompleteKernels,
     preactivation: Tensor,
     grad_hidden: Tensor,
     weights: Tensor,
@@ -105,13 +99,13 @@ def empty_routes(ids: Tensor, num_experts: int) -> SortedRoutes:
     return SortedRoutes(order, offsets, slots)
 
 
-def _top_places(kernels: Dispatcher, values: Tensor, count: int) -> Tensor:
+def _top_places(kernels: CompleteKernels, values: Tensor, count: int) -> Tensor:
     places = empty((len(values), count), torch.int32, values.device)
     kernels.select_topk(values, places)
     return places.long()
 
 
-def _experts_of_best_groups(kernels: Dispatcher, choice: Tensor, groups: Groups) -> Tensor:
+def _experts_of_best_groups(kernels: CompleteKernels, choice: Tensor, groups: Groups) -> Tensor:
     """Each token's allowed experts, in rising order. Masking the others would not do: no value loses to -inf."""
     tokens, num_experts = choice.shape
     size = num_experts // groups.count

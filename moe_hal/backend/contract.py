@@ -11,19 +11,21 @@ for a `fused_*` kernel, in `moe_hal.backend.composed`. These terms hold for all 
 - The values in `ids`, `expert_map`, `slots` and `offsets` are not checked. A kernel never follows a bad one: it raises
   ValueError for tensors on the host, and trips a device assertion otherwise.
 - A kernel that cannot honour its arguments returns `NotImplemented`, and the core does that call another way.
+- Planning is optional: a `PlannedKernel` may stand wherever a function does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pluggy
 import torch
 from torch import Tensor
 
 from moe_hal.options import Activation, Groups
+from moe_hal.reference.kernels import SortedRoutes
 from moe_hal.weights.operand import Weight
 
 CONTRACT_VERSION = 1
@@ -40,6 +42,15 @@ BASIC_KERNELS = (
 )
 FUSED_KERNELS = ("fused_route", "fused_permute", "fused_experts", "fused_activation_grad")
 
+# The formats of this version of the contract. A plugin that lists them by this name is never handed a later one.
+FORMATS = ("dense", "fp8", "int4", "mxfp4")
+# A plan is made afresh when an address changes modulo this many bytes.
+ALIGNMENT = 16
+
+Kernel = Callable[..., object]
+# Takes the address of each tensor among a kernel's arguments, in the order of `leaves_of`.
+Launcher = Callable[[tuple[int, ...]], object]
+
 hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
 
 
@@ -55,25 +66,6 @@ class RouteOptions(NamedTuple):
     replay: Tensor | None
 
 
-class SortedRoutes(NamedTuple):
-    """The outputs of `sort_routes`, all int32. The last two are None unless `align` is the caller.
-
-    Attributes:
-        order: The kept routes by rising local expert, in rising order within each. Each expert's run is padded to
-            whole blocks with the value N, and so is the rest of the tensor.
-        offsets: [E], where each expert's padded run ends.
-        slots: [T, K], each route's place in `order`, or -1.
-        block_experts: The expert of each block of `order`, or -1 past the last run.
-        length: [1], the last offset.
-    """
-
-    order: Tensor
-    offsets: Tensor
-    slots: Tensor
-    block_experts: Tensor | None = None
-    length: Tensor | None = None
-
-
 class ExpertWeights(NamedTuple):
     """The local experts. The biases are [E, out], in any float type."""
 
@@ -82,6 +74,45 @@ class ExpertWeights(NamedTuple):
     b13: Tensor | None
     b2: Tensor | None
     activation: Activation
+
+
+def leaves_of(arguments: tuple[Any, ...]) -> list[Any]:
+    """A kernel's arguments in order, with each tuple, such as a `Weight`, replaced by its fields."""
+    return [leaf for each in arguments for leaf in (leaves_of(each) if isinstance(each, tuple) else (each,))]
+
+
+class PlannedKernel:
+    """A kernel that prepares once for each signature, and is then launched with addresses alone."""
+
+    def plan(self, *arguments: Any) -> Launcher:
+        """Gives a launcher for calls like this one, or `NotImplemented` to decline them all.
+
+        Those calls have the same options and thread count, and tensors with the same shapes, strides, types, device
+        and `ALIGNMENT`. The launcher must keep no tensor, and must read anything else, such as the stream, on each
+        call, from any thread. If it returns `NotImplemented`, the call comes to `__call__`.
+        """
+        raise NotImplementedError
+
+    def __call__(self, *arguments: Any) -> object:
+        addresses = tuple(leaf.data_ptr() for leaf in leaves_of(arguments) if isinstance(leaf, Tensor))
+        launch = self.plan(*arguments)
+        return launch if launch is NotImplemented else launch(addresses)
+
+
+class CompleteKernels:
+    """Every kernel of the contract, whoever supplies it."""
+
+    select_topk: Kernel
+    sort_routes: Kernel
+    gather_rows: Kernel
+    combine_rows: Kernel
+    grouped_gemm: Kernel
+    grouped_weight_grad: Kernel
+    aux_loss: Kernel
+    fused_route: Kernel
+    fused_permute: Kernel
+    fused_experts: Kernel
+    fused_activation_grad: Kernel
 
 
 @dataclass(frozen=True, kw_only=True)

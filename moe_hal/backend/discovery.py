@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 
 import pluggy
@@ -18,9 +18,12 @@ from moe_hal.errors import BackendUnavailableError
 
 DISTRIBUTION = "moe-hal"
 
+# Every call reads this, and `os.environ.get` takes twenty times as long when the variable is not set.
+emulation_setting = partial(os.environ._data.get, os.environ.encodekey("MOE_HAL_EMULATE"))  # type: ignore[attr-defined]
+
 
 def emulation_requested() -> bool:
-    return os.environ.get("MOE_HAL_EMULATE") == "1"
+    return emulation_setting() in ("1", b"1")
 
 
 @dataclass

@@ -7,41 +7,37 @@ from contextlib import contextmanager
 from functools import partial
 
 from moe_hal.backend import composed
-from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS, ExpertWeights, Kernels
+from moe_hal.backend.contract import (
+    BASIC_KERNELS,
+    FUSED_KERNELS,
+    CompleteKernels,
+    Kernel,
+    Kernels,
+    Launcher,
+    PlannedKernel,
+)
+from moe_hal.options import Activation
 from moe_hal.reference import kernels as reference
 from moe_hal.weights.operand import Weight
 
 logger = logging.getLogger("moe_hal")
 
-Kernel = Callable[..., object]
 # Gets a kernel's name, its arguments, and whether the backend's own kernel took the call.
 Observer = Callable[[str, tuple[object, ...], bool], object]
 
 
-class Dispatcher:
+class Dispatcher(CompleteKernels):
     """Every kernel of the contract, for one backend.
 
     Attributes:
         stand_ins: How many calls of each kernel the reference has served in the backend's place.
     """
 
-    select_topk: Kernel
-    sort_routes: Kernel
-    gather_rows: Kernel
-    combine_rows: Kernel
-    grouped_gemm: Kernel
-    grouped_weight_grad: Kernel
-    aux_loss: Kernel
-    fused_route: Kernel
-    fused_permute: Kernel
-    fused_experts: Kernel
-    fused_activation_grad: Kernel
-
     def __init__(self, backend_name: str, own: Kernels) -> None:
         self.backend_name = backend_name
         self.own = own
         self.stand_ins: Counter[str] = Counter()
-        self._observer: Observer | None = None
+        self.observer: Observer | None = None
         for name in BASIC_KERNELS:
             setattr(self, name, self._with_fallback(name, partial(self._stand_in, name)))
         for name in FUSED_KERNELS:
@@ -50,11 +46,26 @@ class Dispatcher:
     @contextmanager
     def observed_by(self, observer: Observer | None) -> Iterator[None]:
         """Tells `observer` of every kernel call from every thread. This is how the conformance suite gives credit."""
-        previous, self._observer = self._observer, observer
+        previous, self.observer = self.observer, observer
         try:
             yield
         finally:
-            self._observer = previous
+            self.observer = previous
+
+    def planned(self, name: str, arguments: tuple[object, ...]) -> PlannedKernel | None:
+        """The backend's own kernel for these arguments, if it plans."""
+        kernel = getattr(self.own, name)
+        return kernel if isinstance(kernel, PlannedKernel) and self._declares(arguments) else None
+
+    def launch_observed(self, name: str, arguments: tuple[object, ...], launch: Launcher, at: tuple[int, ...]) -> bool:
+        """Says whether the launcher took the call, and if so tells the observer."""
+        taken = True
+        try:
+            taken = launch is not NotImplemented and launch(at) is not NotImplemented
+        finally:
+            if taken and self.observer is not None:
+                self.observer(name, arguments, taken)
+        return taken
 
     def _with_fallback(self, name: str, fallback: Kernel) -> Kernel:
         kernel: Kernel | None = getattr(self.own, name)
@@ -62,20 +73,22 @@ class Dispatcher:
         def call(*arguments: object) -> None:
             taken = True  # A kernel that raises has taken the call.
             try:
-                # A kernel's weights, if it has any, are its second argument.
-                taken = kernel is not None and self._reads(arguments[1]) and kernel(*arguments) is not NotImplemented
+                taken = kernel is not None and self._declares(arguments) and kernel(*arguments) is not NotImplemented
             finally:
-                if self._observer is not None:
-                    self._observer(name, arguments, taken)
+                if self.observer is not None:
+                    self.observer(name, arguments, taken)
             if not taken:
                 fallback(*arguments)
 
         return call
 
-    def _reads(self, argument: object) -> bool:
-        if isinstance(argument, ExpertWeights):
-            return self._reads(argument.w13) and self._reads(argument.w2)
-        return not isinstance(argument, Weight) or argument.format in self.own.formats
+    def _declares(self, argument: object) -> bool:
+        """Whether the backend lists every format and activation in this argument."""
+        if isinstance(argument, Weight):
+            return argument.format in self.own.formats
+        if isinstance(argument, tuple):
+            return all(map(self._declares, argument))
+        return not isinstance(argument, Activation) or argument.name in self.own.activations
 
     def _stand_in(self, name: str, *arguments: object) -> None:
         if not self.stand_ins[name]:

@@ -1,14 +1,27 @@
 """The one source of kernels' outputs and scratch, so that the conformance suite can dirty and fence them."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 Allocator = Callable[[Sequence[int], torch.dtype, torch.device], Tensor]
 
 _allocator: Allocator | None = None
+_MOST_SCRATCH_KEPT = 4 << 20
+
+
+class _KeptScratch(threading.local):
+    size = 0
+    memory: tuple[Tensor, int]
+
+
+_kept = _KeptScratch()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -16,6 +29,26 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     if _allocator is not None:
         return _allocator(shape, dtype, device)
     return torch.empty(shape, dtype=dtype, device=device)
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """`empty` with its arguments fixed. On the host it takes Inductor's way, which costs a third as much."""
+    if device.type != "cpu":
+        return partial(empty, shape, dtype, device)
+    sizes = tuple(map(int, shape))
+    strides = tuple(prod(max(size, 1) for size in sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return lambda: _empty_strided_cpu(sizes, strides, dtype) if _allocator is None else _allocator(sizes, dtype, device)
+
+
+def scratch(size: int, device: torch.device, on_host: bool) -> tuple[Tensor, int]:
+    """Bytes for one native call, and their address. A host kernel is done when it returns, so a thread reuses them."""
+    if not on_host or size > _MOST_SCRATCH_KEPT or _allocator is not None:
+        memory = empty((size,), torch.uint8, device)
+        return memory, memory.data_ptr()
+    if size > _kept.size:
+        memory = _empty_strided_cpu((size,), (1,), torch.uint8)
+        _kept.memory, _kept.size = (memory, memory.data_ptr()), size
+    return _kept.memory
 
 
 @contextmanager

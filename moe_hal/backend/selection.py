@@ -17,6 +17,9 @@ from moe_hal.errors import BackendUnavailableError
 
 Device = str | torch.device | None
 
+# Counts changes to the table of plugins. A plan belongs to one generation.
+generation = 0
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -104,12 +107,19 @@ def temporary_backend(spec: BackendSpec) -> Iterator[None]:
     """Makes a backend known by name with no entry point, for tests."""
     plugin = Plugin(spec.name, "temporary", spec)
     plugins().append(plugin)
-    _backend_for.cache_clear()
+    forget_choices()
     try:
         yield
     finally:
         plugins().remove(plugin)
-        _backend_for.cache_clear()
+        forget_choices()
+
+
+def forget_choices() -> None:
+    """Follows a change to the table of plugins."""
+    global generation
+    _backend_for.cache_clear()
+    generation += 1
 
 
 @cache
@@ -137,9 +147,10 @@ def _following(device: torch.device) -> Backend:
 
 
 def _serving(device_type: str) -> list[Plugin]:
-    """The built-in backends for a device type, or else the plugin that alone serves it. Never an emulator."""
+    """The built-in backends for a device type if one can run, or else the plugin that alone can. Never an emulator."""
     serving = [p for p in plugins() if p.spec is not None and p.spec.device_type == device_type and not p.emulated]
-    if built_in := [plugin for plugin in serving if plugin.built_in]:
+    built_in = [plugin for plugin in serving if plugin.built_in]
+    if any(not isinstance(plugin.load(), str) for plugin in built_in):
         return built_in
     available = [plugin for plugin in serving if not isinstance(plugin.load(), str)]
     if len(available) > 1:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_hal.bench.inputs import Batch, Experts
 from moe_hal.bench.presets import Layer
-from moe_hal.operators.experts import fused_experts
+from moe_hal.ops.fused_experts import fused_experts
 
 OURS = "moe_hal"
 TRANSFORMERS = "grouped_mm"

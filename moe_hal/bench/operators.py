@@ -81,7 +81,7 @@ def _contests(layer: Layer, weight: Tensor, device: str | None) -> dict[str, lis
     """For each operator: ours, plain PyTorch, and perhaps a copy."""
     experts, top_k = layer.experts, layer.top_k
     return {
-        "route": [lambda i: moe_hal.route(i.logits, top_k, device=device), lambda i: _route(i.logits, top_k)],
+        "route": [lambda i: moe_hal.route(i.logits, top_k, device=device), lambda i: plain_route(i.logits, top_k)],
         "align": [lambda i: moe_hal.align(i.ids, experts, BLOCK_SIZE, device=device), lambda i: _align(i.ids, experts)],
         "permute": [
             lambda i: moe_hal.permute(i.x, i.ids, experts, device=device),
@@ -112,7 +112,7 @@ def _check(name: str, ours: Results, plain: Results) -> None:
             raise ValueError(f"moe_hal's {name} and plain PyTorch differ, so nothing was timed")
 
 
-def _route(logits: Tensor, top_k: int) -> Results:
+def plain_route(logits: Tensor, top_k: int) -> Results:
     weights, ids = logits.softmax(1, dtype=torch.float32).topk(top_k)
     return weights / weights.sum(1, keepdim=True), ids
 

@@ -21,6 +21,7 @@ from moe_hal.backend.selection import Backend, get_backend
 from moe_hal.bench.layer import LayerSettings, bench_layer
 from moe_hal.bench.memory import bench_memory
 from moe_hal.bench.operators import bench_operators
+from moe_hal.bench.overhead import bench_overhead
 from moe_hal.bench.peers import PEERS, installed_peers
 from moe_hal.bench.presets import PRESETS, parse_layer
 from moe_hal.bench.timing import Progress
@@ -48,6 +49,7 @@ def bench(
         str | None, typer.Option(help=f"Any of {','.join(PEERS)}; '' for none.", show_default="those installed")
     ] = None,
     operators: Annotated[bool, typer.Option("--operators", help="Time each operator beside plain PyTorch.")] = False,
+    overhead: Annotated[bool, typer.Option("--overhead", help="Time a call's own cost, on tiny tensors.")] = False,
     model: Annotated[str | None, typer.Option(help="Time this whole model: a folder, or a name on the Hub.")] = None,
     new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens --model generates.")] = 32,
     memory: Annotated[bool, typer.Option("--memory", help="Measure one call's peak memory.")] = False,
@@ -61,6 +63,9 @@ def bench(
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw a layer's times in this image.")] = None,
 ) -> None:
     """Time a layer of experts, its operators or a whole model, beside other libraries."""
+    others = preset, tokens, backward, formats, skewed, peers is not None, operators, model, memory, chart
+    if overhead and any(others):
+        fail("--overhead has its own tensors, and cannot be combined with the options of a layer or a model")
     if model is not None and (preset or backward or formats or memory or operators or skewed):
         fail("--model cannot be combined with the options of a layer, such as --preset, --backward or --formats")
     if memory and (backward or operators):
@@ -96,11 +101,14 @@ def bench(
             skewed=skewed,
         )
         subject = f"{preset or DEFAULT_PRESET} ({settings.layer})" if model is None else model
+        subject = "one token through tiny layers" if overhead else subject
         title = ", ".join([subject, dtype.value, *["forward plus backward"] * backward, *["skewed routing"] * skewed])
         out.print(f"{title}\n", soft_wrap=True)
         torch.manual_seed(0)
         if model is not None:
             results = _time_model(model, new_tokens, settings)
+        elif overhead:
+            results = _time_overhead(settings)
         else:
             results = (_measure_memory if memory else _time_operators if operators else _time_layer)(settings)
 
@@ -109,7 +117,7 @@ def bench(
         if json_file is not None:
             report = {
                 **_environment(backend),
-                **({"layer": asdict(settings.layer)} if model is None else {"model": model}),
+                **({} if overhead else {"layer": asdict(settings.layer)} if model is None else {"model": model}),
                 "dtype": dtype.value,
                 "backward": backward,
                 "skewed": skewed,
@@ -136,6 +144,13 @@ def _time_operators(settings: LayerSettings) -> Sequence[Any]:
     with _progress() as progress:
         results = bench_operators(settings, progress)
     bench_tables.show_operators(results)
+    return results
+
+
+def _time_overhead(settings: LayerSettings) -> Sequence[Any]:
+    with _progress() as progress:
+        results = bench_overhead(settings, progress)
+    bench_tables.show_overhead(results)
     return results
 
 

@@ -13,6 +13,7 @@ from moe_hal.bench.contenders import OURS, TRANSFORMERS
 from moe_hal.bench.layer import LayerResult
 from moe_hal.bench.memory import MemoryResult
 from moe_hal.bench.operators import OperatorResult
+from moe_hal.bench.overhead import OverheadResult
 from moe_hal.bench.timing import Spread
 from moe_hal.cli.common import out
 
@@ -68,6 +69,13 @@ def show_operators(results: list[OperatorResult]) -> None:
             copy = "" if row.copy is None else _figure(1e6 * row.copy.median)
             table.add_row(str(row.tokens), row.operator, *times, f"{row.plain.median / row.ours.median:.2f}x", copy)
         table.add_section()
+    out.print(table)
+
+
+def show_overhead(results: list[OverheadResult]) -> None:
+    table = _table("call", "µs", "±", "units")
+    for row in results:
+        table.add_row(row.call, _figure(1e6 * row.seconds.median), _half_range(row.seconds), f"{row.units.median:.2f}")
     out.print(table)
 
 

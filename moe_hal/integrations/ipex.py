@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from moe_hal.backend.selection import Device
-from moe_hal.operators import checks
-from moe_hal.operators.experts import fused_experts, grouped_gemm
-from moe_hal.operators.layout import combine, permute
-from moe_hal.operators.routing import Routing, route
+from moe_hal.ops import checks
+from moe_hal.ops.combine import combine
+from moe_hal.ops.fused_experts import fused_experts
+from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.permute import permute
+from moe_hal.ops.route import Routing, route
 from moe_hal.options import Groups
 
 __all__ = ["GatedMLPMOE", "describe_installed"]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from moe_hal.operators.checks import check_shape
+from moe_hal.ops.checks import check_shape
 from moe_hal.options import Activation
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.quantize import quantize

@@ -1,16 +1,20 @@
 """A layer's expert weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
+from moe_hal.layers.custom_gate import CustomGate
 from moe_hal.layers.expert_weights import ExpertWeights
+from moe_hal.layers.members import member
 from moe_hal.layers.placement import place
 from moe_hal.layers.shares import check_shares
-from moe_hal.operators.checks import check_count
-from moe_hal.operators.experts import fused_experts
+from moe_hal.ops.checks import check_count
+from moe_hal.ops.experts_in_steps import experts_in_steps
+from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.options import Activation, as_activation
 from moe_hal.weights.stored import unwrap
 
@@ -24,7 +28,7 @@ class Experts(ExpertWeights):
         intermediate_size: int,
         num_experts: int,
         *,
-        activation: str | Activation = "silu",
+        activation: str | Activation | Callable[[Tensor], Tensor] = "silu",
         bias: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -33,7 +37,7 @@ class Experts(ExpertWeights):
             check_count("hidden_size", hidden_size),
             check_count("intermediate_size", intermediate_size),
             check_count("num_experts", num_experts),
-            as_activation(activation),
+            Activation() if callable(activation) else as_activation(activation),  # A callable has the default's layout.
             dtype or torch.get_default_dtype(),
         )
         where, self.backend = place(device)
@@ -43,20 +47,17 @@ class Experts(ExpertWeights):
 
         self.w13, self.w2 = parameter("w13"), parameter("w2")
         self.b13, self.b2 = (parameter("b13"), parameter("b2")) if bias else (None, None)
+        if callable(activation):
+            self.custom_gate = CustomGate(activation, self.intermediate_size, self.w2)
         self.reset_parameters()
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        return fused_experts(
-            x,
-            unwrap(self.w13),
-            unwrap(self.w2),
-            weights,
-            ids,
-            activation=self.activation,
-            b13=self.b13,
-            b2=self.b2,
-            device=self.backend,
-        )
+        w13, w2 = unwrap(member(self, "w13")), unwrap(member(self, "w2"))
+        gate = self._modules.get("custom_gate")
+        run: Any = fused_experts if gate is None else experts_in_steps
+        activation = self.activation if gate is None else gate
+        y: Tensor = run(x, w13, w2, weights, ids, activation=activation, b13=self.b13, b2=self.b2, device=self.backend)
+        return y
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         check_shares(self, state_dict, prefix)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from moe_hal.layers.ranks import sum_over_ranks
 from moe_hal.layers.router import Router
-from moe_hal.operators.losses import aux_loss, router_probs, z_loss
-from moe_hal.torch_ops.counting import count_routes
+from moe_hal.ops.aux_loss import aux_loss
+from moe_hal.ops.counting import count_routes
+from moe_hal.ops.logit_losses import router_probs, z_loss
 
 
 class MoEOutput(NamedTuple):

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from moe_hal.backend.selection import Device
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.losses import MoEOutput, with_losses
+from moe_hal.layers.members import member
 from moe_hal.layers.router import Router, router_in
-from moe_hal.operators import checks
+from moe_hal.ops import checks
+from moe_hal.ops.counting import count_in_backward
 from moe_hal.options import Activation, Groups
-from moe_hal.torch_ops.counting import count_in_backward
+from moe_hal.storage import check_storage
 
 
 class MoE(nn.Module):
     """A router, its experts, and optional shared experts that every token passes through.
 
     Args:
-        activation: An `Activation`, or its kind.
+        activation: An `Activation`, its kind, or a callable, which runs unfused. One that keeps its input's shape gives
+            f(gate) · up; one that halves the width is given [gate, up] and does it all.
         score, renormalize, scale, groups: As for `route`. `scale` does not apply to the shared experts. `renormalize`
             is true if left out, but must be given with `top_k=1`, where it leaves the router no gradient.
         router_bias: Give the router an fp32 bias that steers its choice.
@@ -48,7 +51,7 @@ class MoE(nn.Module):
         num_experts: int,
         top_k: int,
         *,
-        activation: str | Activation = "silu",
+        activation: str | Activation | Callable[[Tensor], Tensor] = "silu",
         score: str = "softmax",
         renormalize: bool | None = None,
         scale: float = 1.0,
@@ -112,9 +115,10 @@ class MoE(nn.Module):
             ids: [..., S, K] recorded choices to replay, as for `route`.
             return_losses: Return a `MoEOutput`, which adds the balancing losses for the caller to weight.
         """
-        if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != self.hidden_size:
-            found = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
-            raise ValueError(f"x must be a tensor of shape [..., {self.hidden_size}], but is {found}")
+        if not isinstance(x, Tensor) or x.is_nested or x.layout is not torch.strided:
+            checks.check_tensor("x", x, f"[..., {self.hidden_size}]", None)
+        if not (shape := x.shape) or shape[-1] != self.hidden_size:
+            raise ValueError(f"x must be a tensor of shape [..., {self.hidden_size}], but is {list(shape)}")
         if ids is not None:
             checks.check_tensor("ids", ids, "[*x.shape[:-1], K]", (*x.shape[:-1], router_in(self.router).top_k), x)
         if self.replay is not None and (replayed := self.replay(x)) is not None:
@@ -122,37 +126,49 @@ class MoE(nn.Module):
                 raise ValueError("ids= and replay_routes both set the experts; use only one")
             ids = replayed
         if ids is not None:
-            ids = ids.reshape(-1, ids.shape[-1])
-        tokens = x.reshape(-1, self.hidden_size)
+            ids = _reshaped("ids", ids, -1, ids.shape[-1])
+        tokens = x if len(shape) == 2 else _reshaped("x", x, -1, self.hidden_size)
         if mask is not None:
             checks.check_tensor("mask", mask, "x.shape[:-1]", x.shape[:-1], x)
-            mask = checks.as_mask(mask.reshape(-1), tokens.shape[0], x)
+            mask = checks.as_mask(_reshaped("mask", mask, -1), tokens.shape[0], x).value()
             if torch.is_grad_enabled():
+                check_storage("x", x)
                 # Attention can leave NaN in padding, and 0 · NaN would reach the router's weight gradient.
                 tokens = torch.where(mask[:, None], tokens, 0)
 
-        logits, weights, chosen = self.router(tokens, mask, ids)
+        logits, weights, chosen = member(self, "router")(tokens, mask, ids)
         if self.record is not None:
             self.record(chosen.view(*x.shape[:-1], chosen.shape[1]))
         if self.training and weights.requires_grad:
             weights = count_in_backward(weights, chosen, self.load)
-        y: Tensor = self.experts(tokens, weights, chosen)
+        y: Tensor = member(self, "experts")(tokens, weights, chosen)
         if self.training and y.requires_grad and not weights.requires_grad:  # Only the experts are being trained.
             y = count_in_backward(y, chosen, self.load)
         if self.shared is not None:
             # Expert 0 for every real token, and -1 for padding.
             y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
-        y = _reshaped(y, x.shape)
+        y = _shaped_like(y, x)
         if return_losses:
             return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
         return y
 
 
-def _reshaped(y: Tensor, shape: torch.Size) -> Tensor:
+def _reshaped(name: str, tensor: Tensor, *shape: int) -> Tensor:
+    if not tensor.is_contiguous():
+        check_storage(name, tensor)  # Torch may be about to copy it.
+    return tensor.reshape(*shape)
+
+
+def _shaped_like(y: Tensor, x: Tensor) -> Tensor:
     """Neither a copy nor a view. Changing a view in place drops its hooks, and FSDP gathers weights in one of them."""
-    eager_training = y.requires_grad and not torch.compiler.is_compiling()
-    reshape: Callable[..., Tensor] = _Reshape.apply if eager_training else torch.ops.aten._unsafe_view.default
-    return reshape(y, shape)
+    shaped: Tensor
+    if torch.compiler.is_compiling():
+        shaped = torch.ops.aten._unsafe_view.default(y, x.shape)
+    elif y.requires_grad:
+        shaped = _Reshape.apply(y, x.shape)  # type: ignore[no-untyped-call]
+    else:
+        shaped = y if x.ndim == 2 else y.view_as(x).detach()
+    return shaped
 
 
 class _Reshape(torch.autograd.Function):

@@ -1,17 +1,21 @@
 """A layer's router."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from moe_hal.backend.selection import Device
+from moe_hal.layers.members import member
 from moe_hal.layers.placement import place
-from moe_hal.operators.checks import check_count
-from moe_hal.operators.experts import grouped_gemm
-from moe_hal.operators.routing import check_routing, route
+from moe_hal.ops.checks import check_count
+from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.route import check_routing, route
 from moe_hal.options import Groups
 from moe_hal.reference.formulas import sum_dtype
 
@@ -73,8 +77,12 @@ class Router(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         # One group of the backend's GEMM, because the bits of torch's `linear` change with the batch.
-        offsets = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
-        return grouped_gemm(x, self.weight[None], offsets, out_dtype=sum_dtype(x.dtype), device=self.backend)
+        if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu:
+            offsets = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
+        else:
+            offsets = _one_run_on_host(x.shape[0])
+        weight = member(self, "weight")
+        return grouped_gemm(x, weight[None], offsets, out_dtype=sum_dtype(x.dtype), device=self.backend)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None
@@ -181,6 +189,13 @@ class Router(nn.Module):
 
     def extra_repr(self) -> str:
         return f"top {self.top_k} of {self.num_experts}, score={self.score!r}"
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)  # Backward may keep it.
+def _one_run_on_host(tokens: int) -> Tensor:
+    # No dispatch mode sees this call, so none can make the result fake, or miss it when it is not made again.
+    return torch.frombuffer(array("i", [tokens]), dtype=torch.int32)
 
 
 def router_in(module: nn.Module) -> Router:

@@ -1,25 +1,25 @@
 """Turns a library that implements include/moe_hal/abi.h into a table of kernels.
 
-Every field of that ABI is 8 bytes wide, so a call's arguments are one flat run of integers. Packing that is several
-times quicker than filling ctypes structures, which shows when a layer decodes one token.
+Every field of that ABI is 8 bytes wide, so a call's arguments are one flat run of numbers. A plan packs all but the
+addresses once.
 """
 
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_hal.backend import memory, ranges
-from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS, ExpertWeights, Kernels, RouteOptions, SortedRoutes
+from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS, Kernels, Launcher, PlannedKernel, leaves_of
+from moe_hal.backend.memory import scratch
 from moe_hal.options import ACTIVATIONS, SCORES, Activation
+from moe_hal.reference import ranges
 from moe_hal.weights.formats import FORMATS
 from moe_hal.weights.operand import Weight
-
-Fields = Sequence[int]
 
 # The codes of `DType` and `Status` in abi.h.
 DTYPE_CODES = {
@@ -33,11 +33,9 @@ DTYPE_CODES = {
     torch.int32: 5,
     torch.int64: 6,
 }
-_BAD_INDEX = -1
+_BAD_INDEX, _FAILED = -1, -2
 
-_NO_TENSOR = (0,) * 8
-_MISSING_AXES = ((1, 1, 1), (1, 1), (1,), ())
-_LAUNCH = struct.Struct("5Q")  # Unsigned, since an Intel GPU's addresses have the top bit set.
+_pack_launch = struct.Struct("5Q").pack  # Unsigned, since an Intel GPU's addresses have the top bit set.
 
 
 class Launch(NamedTuple):
@@ -50,134 +48,115 @@ class Launch(NamedTuple):
 
 def bind(library: ctypes.CDLL, launch_on: Callable[[torch.device], Launch], **declared: Any) -> Kernels:
     """The kernels that `library` exports, each as `moe_<kernel>`. `declared` holds the other fields of `Kernels`."""
-    binding = _Binding(library, launch_on)
-    return Kernels(**{name: getattr(binding, name) for name in binding.functions}, **declared)
+    names = [name for name in BASIC_KERNELS + FUSED_KERNELS if hasattr(library, f"moe_{name}")]
+    kernels: dict[str, Any] = {name: _NativeKernel(library, name, launch_on) for name in names}
+    return Kernels(**kernels, **declared)
 
 
-class _Binding:
-    def __init__(self, library: ctypes.CDLL, launch_on: Callable[[torch.device], Launch]) -> None:
-        self._launch_on = launch_on
-        self._library = library
-        self.functions = {
-            name: library[f"moe_{name}"] for name in BASIC_KERNELS + FUSED_KERNELS if hasattr(library, f"moe_{name}")
-        }
-        for function in self.functions.values():
-            function.restype = ctypes.c_int64
+class _NativeKernel(PlannedKernel):
+    def __init__(self, library: ctypes.CDLL, name: str, launch_on: Callable[[torch.device], Launch]) -> None:
+        self._library, self._name, self._launch_on = library, name, launch_on
+        self._function = library[f"moe_{name}"]
+        self._function.restype = ctypes.c_int64
 
-    def select_topk(self, values: Tensor, out: Tensor) -> None:
-        self._call("select_topk", out, _tensors(values, out))
+    def plan(self, *arguments: Any) -> Launcher:
+        return self._launcher(arguments, on_bad_index=lambda: NotImplemented)
 
-    def sort_routes(self, ids: Tensor, expert_map: Tensor | None, block_size: int, out: SortedRoutes) -> None:
-        if not self._call("sort_routes", ids, (*_tensors(ids, expert_map, *out), block_size)):
-            _explain(ranges.local_ids, ids, expert_map, len(out.offsets))
+    def __call__(self, *arguments: Any) -> object:
+        def explain() -> None:
+            # The kernel says only that some index is bad. The core's check finds it, and words the error.
+            _INDEX_CHECKS[self._name](*arguments)
+            raise ValueError("an index was out of range while the kernel ran; is another thread changing its inputs?")
 
-    def gather_rows(self, x: Tensor, routes: Tensor, top_k: int, out: Tensor) -> None:
-        self._call("gather_rows", out, (*_tensors(x, routes, out), top_k))
+        return self._launcher(arguments, explain)(tuple(tensor.data_ptr() for tensor in _tensors_of(arguments)))
 
-    def combine_rows(self, rows: Tensor, slots: Tensor, weights: Tensor | None, out: Tensor) -> None:
-        if not self._call("combine_rows", out, _tensors(rows, slots, weights, out)):
-            _explain(ranges.check_slots, slots, len(rows))
+    def _launcher(self, arguments: tuple[Any, ...], on_bad_index: Callable[[], object]) -> Launcher:
+        function, launch_on, device = self._function, self._launch_on, arguments[0].device
+        fixed, arrange, pack = _packer(_FIELDS[self._name](*arguments), _tensors_of(arguments))
+        on_host = device.type == "cpu"
+        # The host has no stream, and its thread count is part of the signature.
+        always = launch_on(device) if on_host else None
+        most_needed = 0  # The need for scratch can depend on the routing.
 
-    def grouped_gemm(
-        self, rows: Tensor, weight: Weight, offsets: Tensor, bias: Tensor | None, untransposed: bool, out: Tensor
-    ) -> None:
-        if not self._call("grouped_gemm", out, (*_tensors(rows, offsets, bias, out), *_weight(weight), untransposed)):
-            _explain(ranges.check_offsets, offsets, len(rows))
+        def launch(addresses: tuple[int, ...]) -> object:
+            nonlocal most_needed
+            packed, size = pack(*arrange(addresses + fixed)), most_needed
+            stream, index, threads = always or launch_on(device)
+            while True:
+                memory = scratch(size, device, on_host) if size else (None, 0)
+                status = function(packed, _pack_launch(stream, index, threads, memory[1], size))
+                if status <= 0:
+                    break
+                size = most_needed = status
+            if not status:
+                return None
+            if status == _FAILED:
+                last_error = self._library["moe_last_error"]
+                last_error.restype = ctypes.c_char_p
+                raise RuntimeError(f"the {self._name} kernel failed: {last_error().decode(errors='replace')}")
+            return on_bad_index() if status == _BAD_INDEX else NotImplemented
 
-    def grouped_weight_grad(self, grad: Tensor, rows: Tensor, offsets: Tensor, out: Tensor) -> None:
-        if not self._call("grouped_weight_grad", out, _tensors(grad, rows, offsets, out)):
-            _explain(ranges.check_offsets, offsets, len(rows))
-
-    def aux_loss(self, probs: Tensor, counts: Tensor, factor: float, out: Tensor) -> None:
-        self._call("aux_loss", out, (*_tensors(probs, counts, out), _double(factor)))
-
-    def fused_route(self, logits: Tensor, options: RouteOptions, weights: Tensor, ids: Tensor) -> None:
-        score, renormalize, scale, groups, bias, mask, replay = options
-        fields = (
-            *_tensors(logits, bias, mask, replay, weights, ids),
-            SCORES.index(score),
-            renormalize,
-            _double(scale),
-            *((0, 0, 0) if groups is None else (groups.count, groups.keep, groups.best)),
-        )
-        if not self._call("fused_route", ids, fields):
-            _explain(ranges.check_ids, replay, logits.shape[1])
-
-    def fused_permute(
-        self, x: Tensor, ids: Tensor, expert_map: Tensor | None, routes: SortedRoutes, rows: Tensor
-    ) -> None:
-        if not self._call("fused_permute", rows, (*_tensors(ids, expert_map, *routes), 1, *_tensors(x, rows))):
-            _explain(ranges.local_ids, ids, expert_map, len(routes.offsets))
-
-    def fused_experts(
-        self,
-        x: Tensor,
-        experts: ExpertWeights,
-        weights: Tensor,
-        ids: Tensor,
-        expert_map: Tensor | None,
-        out: Tensor,
-        preactivation: Tensor | None,
-    ) -> None:
-        w13, w2, b13, b2, activation = experts
-        tensors = _tensors(x, weights, ids, expert_map, b13, b2, out, preactivation)
-        if not self._call("fused_experts", out, (*tensors, *_weight(w13), *_weight(w2), *_activation(activation))):
-            _explain(ranges.local_ids, ids, expert_map, w13.shape[0])
-
-    def fused_activation_grad(
-        self, preactivation: Tensor, grad_hidden: Tensor, weights: Tensor, activation: Activation, *outputs: Tensor
-    ) -> None:
-        fields = (*_tensors(preactivation, grad_hidden, weights, *outputs), *_activation(activation))
-        self._call("fused_activation_grad", weights, fields)
-
-    def _call(self, name: str, beside: Tensor, fields: Fields) -> bool:
-        """Runs a kernel on the device of `beside`. False means that it met an index out of range."""
-        function, device = self.functions[name], beside.device
-        launch = self._launch_on(device)
-        arguments = struct.pack(f"{len(fields)}Q", *fields)
-        status: int = function(arguments, _LAUNCH.pack(*launch, 0, 0))
-        if status > 0:
-            scratch = memory.empty((status,), torch.uint8, device)
-            status = function(arguments, _LAUNCH.pack(*launch, scratch.data_ptr(), status))
-        if status not in (0, _BAD_INDEX):
-            last_error = self._library["moe_last_error"]
-            last_error.restype = ctypes.c_char_p
-            raise RuntimeError(f"the {name} kernel failed: {last_error().decode(errors='replace')}")
-        return status == 0
+        return launch
 
 
-def _explain(check: Callable[..., object], *arguments: object) -> NoReturn:
-    """The kernel says only that some index is bad. The core's check finds it, and words the error."""
-    check(*arguments)
-    raise ValueError("an index was out of range while the kernel ran; is another thread changing its inputs?")
+def _tensors_of(arguments: tuple[Any, ...]) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Tensor)]
 
 
-def _tensors(*tensors: Tensor | None) -> list[int]:
-    fields: list[int] = []
-    for tensor in tensors:
-        if tensor is None:
-            fields += _NO_TENSOR
+def _packer(fields: tuple[Any, ...], tensors: list[Tensor]) -> tuple[tuple[bytes, ...], Any, Callable[..., bytes]]:
+    """The runs of bytes around the addresses; what puts addresses and then runs in order; and what joins them."""
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    runs, order = [b""], [len(tensors)]
+    for field in leaves_of(fields):
+        if isinstance(field, Tensor):
+            order += places[id(field)], len(tensors) + len(runs)
+            ones = (1,) * (3 - field.ndim)
+            runs.append(struct.pack("7q", DTYPE_CODES[field.dtype], *field.shape, *ones, *field.stride(), *ones))
         else:
-            shape = tensor.shape
-            missing = _MISSING_AXES[len(shape)]
-            fields += tensor.data_ptr(), DTYPE_CODES[tensor.dtype]
-            fields += shape
-            fields += missing
-            fields += tensor.stride()
-            fields += missing
-    return fields
+            runs[-1] += bytes(64) if field is None else struct.pack("d" if isinstance(field, float) else "q", field)
+    return tuple(runs), itemgetter(*order), struct.Struct("=" + "Q".join(f"{len(run)}s" for run in runs)).pack
 
 
-def _weight(weight: Weight) -> Fields:
-    format, data, scale, zeros, *blocks = weight
-    return (FORMATS.index(format), *_tensors(data, scale, zeros), *blocks)
+def _weight(weight: Weight) -> tuple[Any, ...]:
+    return FORMATS.index(weight.format), *weight[1:]
 
 
-def _activation(activation: Activation) -> Fields:
-    limit = math.inf if activation.clamp is None else activation.clamp
-    kind = ACTIVATIONS.index(activation.kind)
-    return kind, _double(limit), activation.interleaved, _double(activation.alpha), _double(activation.beta)
+def _activation(activation: Activation) -> tuple[Any, ...]:
+    kind, limit = ACTIVATIONS.index(activation.kind), float(activation.clamp or math.inf)
+    return kind, limit, bool(activation.interleaved), float(activation.alpha), float(activation.beta)
 
 
-def _double(value: float) -> int:
-    return int(struct.unpack("Q", struct.pack("d", value))[0])
+def _route(logits: Tensor, options: Any, *outputs: Tensor) -> tuple[Any, ...]:
+    score, renormalize, scale, groups, *tensors = options
+    limits = (0, 0, 0) if groups is None else (groups.count, groups.keep, groups.best)
+    return logits, *tensors, *outputs, SCORES.index(score), renormalize, float(scale), limits
+
+
+def _experts(x: Tensor, experts: Any, *rest: Tensor | None) -> tuple[Any, ...]:
+    w13, w2, b13, b2, activation = experts
+    return x, *rest[:3], b13, b2, *rest[3:], _weight(w13), _weight(w2), _activation(activation)
+
+
+# Each kernel's arguments, in the order of its structure in abi.h. None is a tensor that was left out.
+_FIELDS: dict[str, Any] = {
+    "select_topk": lambda *tensors: tensors,
+    "sort_routes": lambda ids, expert_map, block_size, out: (ids, expert_map, out, block_size),
+    "gather_rows": lambda x, routes, top_k, out: (x, routes, out, top_k),
+    "combine_rows": lambda *tensors: tensors,
+    "grouped_gemm": lambda rows, weight, ends, bias, flip, out: (rows, ends, bias, out, _weight(weight), flip),
+    "grouped_weight_grad": lambda *tensors: tensors,
+    "aux_loss": lambda probs, counts, factor, out: (probs, counts, out, float(factor)),
+    "fused_route": _route,
+    "fused_permute": lambda x, ids, expert_map, routes, rows: (ids, expert_map, routes, 1, x, rows),
+    "fused_experts": _experts,
+    "fused_activation_grad": lambda *given: (given[:3], given[4:], _activation(given[3])),
+}
+_INDEX_CHECKS: dict[str, Any] = {
+    "sort_routes": lambda ids, expert_map, _, out: ranges.local_ids(ids, expert_map, len(out.offsets)),
+    "combine_rows": lambda rows, slots, *_: ranges.check_slots(slots, len(rows)),
+    "grouped_gemm": lambda rows, _, offsets, *rest: ranges.check_offsets(offsets, len(rows)),
+    "grouped_weight_grad": lambda _, rows, offsets, out: ranges.check_offsets(offsets, len(rows)),
+    "fused_route": lambda logits, options, *_: ranges.check_ids(options.replay, logits.shape[1]),
+    "fused_permute": lambda x, ids, expert_map, routes, _: ranges.local_ids(ids, expert_map, len(routes.offsets)),
+    "fused_experts": lambda x, experts, _, ids, mapping, *out: ranges.local_ids(ids, mapping, experts.w13.shape[0]),
+}

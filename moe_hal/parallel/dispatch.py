@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_hal.operators import checks
+from moe_hal.ops import checks
+from moe_hal.ops.combine import COMBINE
+from moe_hal.ops.counting import count_routes
+from moe_hal.ops.gather_rows import GATHER_ROWS
+from moe_hal.ops.sort_routes import SORT_ROUTES
 from moe_hal.parallel.collectives import Ranks, all_to_all, apply, signature
-from moe_hal.torch_ops.counting import count_routes
-from moe_hal.torch_ops.layout import combine, gather_rows, sort_routes
 
 _SIGNATURES = 32
 
@@ -112,7 +114,7 @@ def _measure_traffic(counts: Tensor, call: Tensor, ranks: Ranks) -> Traffic:
 def _select(ids: Tensor, expert_map: Tensor | None, num_ids: int, kept: int, device: str) -> tuple[Tensor, Tensor]:
     """The `kept` entries of `ids` that are not -1, by rising id; and each entry's place among them."""
     torch._check(ids.numel() < checks.INT32_MAX, lambda: "int32 must index a rank's routes; split the batch")
-    order, _, slots = sort_routes(ids, expert_map, num_ids, device)
+    order, _, slots = SORT_ROUTES(ids, expert_map, num_ids, device)
     torch._check(kept <= order.shape[0])
     return order.narrow(0, 0, kept), slots
 
@@ -124,11 +126,11 @@ class _Spread(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, order: Tensor, slots: Tensor, device: str) -> Any:
         ctx.save_for_backward(slots)
         ctx.device = device
-        return gather_rows(x, order, slots.shape[1], device)
+        return GATHER_ROWS(x, order, slots.shape[1], device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return combine(grad, ctx.saved_tensors[0], None, ctx.device), None, None, None
+        return COMBINE(grad, ctx.saved_tensors[0], None, ctx.device), None, None, None
 
 
 class _Collect(torch.autograd.Function):
@@ -138,8 +140,8 @@ class _Collect(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, order: Tensor, slots: Tensor, device: str) -> Any:
         ctx.save_for_backward(order)
         ctx.choices, ctx.device = slots.shape[1], device
-        return combine(rows, slots, None, device)
+        return COMBINE(rows, slots, None, device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return gather_rows(grad, ctx.saved_tensors[0], ctx.choices, ctx.device), None, None, None
+        return GATHER_ROWS(grad, ctx.saved_tensors[0], ctx.choices, ctx.device), None, None, None

@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor
 from moe_hal.layers.expert_weights import BIASES, WEIGHTS, AnyWeight, ExpertWeights
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.steps import reconnect_notes
-from moe_hal.operators import checks
-from moe_hal.operators.experts import fused_experts
+from moe_hal.ops import checks
+from moe_hal.ops.experts_in_steps import experts_in_steps
+from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.parallel import cuts
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
 from moe_hal.parallel.cuts import Cut
@@ -51,6 +52,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         self.register_buffer("expert_map", None, persistent=False)
         self.register_buffer("number_tensor", None, persistent=False)  # So that layers can share a compiled graph.
         self.w13, self.w2 = whole.w13, whole.w2
+        self.custom_gate = getattr(whole, "custom_gate", None)
         self.set_weights(whole.local("w13"), whole.local("w2"))
         for name in BIASES:
             bias = whole.local(name)
@@ -70,9 +72,9 @@ class ShardedExperts(ExpertWeights, Unwrappable):
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         check_not_exporting()
         checks.check_floats("x", x, "[T, H]", (None, self.hidden_size))
-        ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x)
-        weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x)
-        x = checks.autocast(x)  # Before it travels.
+        ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x).value()
+        weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x).value()
+        x = checks.autocast("x", x)  # Before it travels.
         if self.dispatch is not None:
             assert self.expert_map is not None
             return dispatch_and_combine(
@@ -83,13 +85,14 @@ class ShardedExperts(ExpertWeights, Unwrappable):
 
     def _run_own(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         b13, b2 = self._own_biases()
-        return fused_experts(
+        run: Callable[..., Tensor] = fused_experts if self.custom_gate is None else experts_in_steps
+        return run(
             x,
             self.local("w13"),
             self.local("w2"),
             weights,
             ids,
-            activation=self.activation,
+            activation=self.activation if self.custom_gate is None else self.custom_gate,
             b13=b13,
             b2=b2,
             expert_map=self.expert_map,

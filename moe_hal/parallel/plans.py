@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moe_hal.operators.checks import check_count
+from moe_hal.ops.checks import check_count
 
 SPLITS = ("experts", "width")
 

@@ -112,6 +112,13 @@ def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
             )
         if len({router_in(layer.router).top_k for layer in users}) > 1:
             raise ValueError("static_tokens needs layers that share their experts to have one top_k")
+    if (gate := getattr(users[0].experts, "custom_gate", None)) is not None:
+        if gate.state_dict():
+            raise ValueError(
+                "an activation with parameters or buffers cannot be sharded; each rank would train its own"
+            )
+        if plan == AllReduce("width"):
+            raise ValueError('a callable activation needs whole rows; use AllReduce("experts") or AllToAll()')
     if plan == AllReduce("width"):
         experts = users[0].experts
         w13 = cuts.sliceable(experts.local("w13"), experts.activation)

@@ -1,14 +1,33 @@
 """The basic kernels. `moe_hal.backend.contract` states the terms that they all share."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_hal.backend.contract import SortedRoutes
-from moe_hal.backend.ranges import check_offsets, check_slots, local_ids
 from moe_hal.reference.formulas import sum_dtype, widen
+from moe_hal.reference.ranges import check_offsets, check_slots, local_ids
 from moe_hal.weights.operand import Weight
+
+
+class SortedRoutes(NamedTuple):
+    """The outputs of `sort_routes`, all int32. The last two are None unless `align` is the caller.
+
+    Attributes:
+        order: The kept routes by rising local expert, in rising order within each. Each expert's run is padded to
+            whole blocks with the value N, and so is the rest of the tensor.
+        offsets: [E], where each expert's padded run ends.
+        slots: [T, K], each route's place in `order`, or -1.
+        block_experts: The expert of each block of `order`, or -1 past the last run.
+        length: [1], the last offset.
+    """
+
+    order: Tensor
+    offsets: Tensor
+    slots: Tensor
+    block_experts: Tensor | None = None
+    length: Tensor | None = None
 
 
 def select_topk(values: Tensor, out: Tensor) -> None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from moe_hal.operators.checks import check_count
-from moe_hal.operators.packing import pack_routes, route_dtype
+from moe_hal.ops.checks import check_count
+from moe_hal.ops.pack_routes import pack_routes, route_dtype
 from moe_hal.replay.checkpointing import in_backward
 from moe_hal.replay.discovery import MoELayers, check_same_layers, find_layers, transformers_body
 from moe_hal.replay.history import Batch, Prefix, Step, check_same_sequences

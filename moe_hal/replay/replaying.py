@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from moe_hal.operators import checks
-from moe_hal.operators.packing import pack_routes
+from moe_hal.ops import checks
+from moe_hal.ops.pack_routes import pack_routes
 from moe_hal.replay.checkpointing import in_backward
 from moe_hal.replay.discovery import MoELayers, check_same_layers, find_layers, transformers_body
 from moe_hal.replay.installation import installed
@@ -52,7 +52,7 @@ def _checked(routes: Tensor, layers: MoELayers) -> Tensor:
 
 def _spread(routes: Tensor, mask: Tensor) -> Tensor:
     checks.check_tensor("mask", mask, "[B, S]", (None,) * getattr(mask, "ndim", 0))
-    present = checks.as_mask(mask.flatten().to(routes.device), mask.numel(), routes)
+    present = checks.as_mask(mask.flatten().to(routes.device), mask.numel(), routes).value()
     if routes.ndim == 4 and mask.ndim == 2 and 1 not in (*routes.shape[:2], *mask.shape):
         lengths = present.view(mask.shape).sum(1)
         if not ((lengths == 0) | (lengths == routes.shape[1])).all():

@@ -46,6 +46,14 @@ def test_tensors_follow_a_plugin_that_alone_serves_their_type(add):
     assert backend_for("", CARD).name == get_backend(CARD).name == "present"
 
 
+def test_a_plugin_serves_tensors_whose_built_in_backend_is_unavailable(add):
+    add("cuda", "cuda", built_in=True, probe=lambda: "this torch is built for ROCm")
+    add("rocm", "cuda")
+    assert backend_for("", CARD).name == "rocm"
+    with pytest.raises(BackendUnavailableError, match="built for ROCm"):
+        get_backend("cuda")
+
+
 def test_two_plugins_for_one_type_need_a_name(add):
     add("one")
     add("two")
@@ -127,3 +135,18 @@ def test_a_kernel_is_never_handed_a_format_that_it_does_not_declare(add):
     weight = moe_hal.Fp8Weight(torch.ones(1, 1, 4).to(torch.float8_e4m3fn), torch.tensor([2.0]))
     assert moe_hal.grouped_gemm(torch.ones(1, 4), weight, torch.tensor([1]), device="dense_only").item() == 8
     assert get_backend("dense_only").dispatcher.stand_ins == {"grouped_gemm": 1}
+
+
+@pytest.mark.parametrize(
+    "activation", ["relu", "gelu_ungated", "silu_ungated", moe_hal.Activation("gpt_oss", alpha=1.0)]
+)
+def test_an_activation_that_a_backend_does_not_declare_is_composed(add, activation):
+    def never(*_):
+        pytest.fail("it was handed an activation of a later release")
+
+    add("old", load=lambda: Kernels(fused_experts=never, fused_activation_grad=never))
+    torch.manual_seed(0)
+    layers = [moe_hal.MoE(8, 4, 3, 2, activation=activation, device=name) for name in ("old", "reference")]
+    layers[1].load_state_dict(layers[0].state_dict())
+    x = torch.randn(5, 8, requires_grad=True)
+    torch.testing.assert_close(*[(y := layer(x), torch.autograd.grad(y.sum(), x)) for layer in layers])

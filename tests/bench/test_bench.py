@@ -12,6 +12,7 @@ from tiny_models import save_tiny_model
 from typer.testing import CliRunner
 
 from moe_hal.backend import BackendSpec
+from moe_hal.backend.reference import KERNELS
 from moe_hal.backend.selection import temporary_backend
 from moe_hal.bench import contenders, limits
 from moe_hal.bench import layer as layer_bench
@@ -25,7 +26,6 @@ from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import Spread, interleave, spread
 from moe_hal.cli import app
 from moe_hal.cli.bench_tables import show_layer
-from moe_hal.reference.plugin import KERNELS
 from moe_hal.weights.formats import FORMATS
 
 CPU = torch.device("cpu")
@@ -236,6 +236,13 @@ def test_operators_are_checked_and_timed():
     assert "PyTorch" in bench(*TINY, "--operators", "--skewed", "--tokens", "1").stdout
 
 
+def test_overhead_is_given_in_units_of_plain_routing(tmp_path):
+    printed = bench("--overhead", "--seconds", "0", "--json", str(tmp_path / "out.json")).stdout
+    unit, *ours = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert unit["units"]["median"] == 1
+    assert {"route", "fused_experts, int4", "MoE, dense"} <= {row["call"] for row in ours if row["call"] in printed}
+
+
 def test_the_command_draws_a_chart_and_gives_the_peak(tmp_path):
     result = bench(*TINY, "--tokens", "1,4", "--formats", "int4", "--chart", tmp_path / "chart.svg")
     assert "moe_hal int4" in (tmp_path / "chart.svg").read_text()
@@ -284,6 +291,7 @@ def test_the_model_command_says_whether_tokens_agree(tmp_path):
         (("--memory", "--backward"), "no gradient"),
         ((*TINY, "--peers", "ggml"), "'ggml' is not an installed peer"),
         (("--operators", "--backward"), "cannot be combined"),
+        (("--overhead", "--tokens", "8"), "cannot be combined"),
         (("--chart", "chart.txt"), "takes a .png"),
         (("--json", "absent/out.json"), "cannot write in absent"),
     ],

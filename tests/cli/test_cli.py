@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 from moe_hal import BackendUnavailableError
 from moe_hal.backend import BackendSpec, Kernels
+from moe_hal.backend.reference import KERNELS
 from moe_hal.backend.selection import temporary_backend
 from moe_hal.cli import app
-from moe_hal.reference.plugin import KERNELS
 
 TEMPLATE = "<{{ messages[0].content }}>{% if add_generation_prompt %}:{% endif %}"
 

@@ -15,13 +15,13 @@ from wrong_backends.registry import RIGHT
 
 from moe_hal.backend import FORMATS, BackendSpec, Kernels, Weight
 from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS
+from moe_hal.backend.reference import KERNELS
 from moe_hal.backend.selection import temporary_backend
 from moe_hal.cli import app
 from moe_hal.conformance import Settings, Size
 from moe_hal.conformance.runner import run
 from moe_hal.conformance.session import Session
 from moe_hal.conformance.support_table import support_table
-from moe_hal.reference.plugin import KERNELS
 
 ONE_KERNEL = Kernels(combine_rows=RIGHT.combine_rows)
 

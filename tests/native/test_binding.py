@@ -5,6 +5,9 @@ import ctypes
 import pytest
 import torch
 
+import moe_hal
+from moe_hal.backend import BackendSpec
+from moe_hal.backend.selection import temporary_backend
 from moe_hal.native import Launch, Recipe, bind, build
 
 SOURCE = """
@@ -13,9 +16,17 @@ MOE_EXPORT double factor;
 MOE_EXPORT void *probs, *stream;
 double factor;
 void *probs, *stream;
+MOE_EXPORT int64_t calls;
+int64_t calls;
 MOE_EXPORT const char* moe_last_error() { return "out of cheese"; }
 MOE_EXPORT int64_t moe_aux_loss(const moe::AuxLossArgs* args, const moe::Launch* launch) {
   factor = args->factor, probs = args->probs.data, stream = launch->stream;
+  ++calls;
+  // Like the CPU's GEMM, it needs scratch by the values in a tensor.
+  const int64_t needed = args->counts.as<float>()[0];
+  if (needed > launch->scratch_bytes) return needed;
+  if (factor == 3) return moe::kDeclined;
+  *args->out.as<float>() = launch->scratch_bytes;
   return factor == 0 ? moe::kFailed : moe::kOk;
 }
 """
@@ -48,3 +59,22 @@ def test_high_addresses_and_negative_doubles_arrive_whole(library):
 def test_a_failure_gives_the_backend_s_words(library):
     with pytest.raises(RuntimeError, match="the aux_loss kernel failed: out of cheese"):
         bind(library, lambda _: Launch()).aux_loss(torch.ones(2, 2), torch.ones(2), 0.0, torch.empty(()))
+
+
+@pytest.fixture
+def loss(library):
+    kernels = bind(library, lambda _: Launch())
+    with temporary_backend(BackendSpec(name="echo", contract_version=1, device_type="cpu", load=lambda: kernels)):
+        yield lambda count, coeff=1.0: moe_hal.aux_loss(
+            torch.ones(1, 1), torch.tensor([count]), top_k=1, coeff=coeff, device="echo"
+        ).item()
+
+
+def test_scratch_is_asked_for_only_when_a_call_needs_more_than_before(library, loss):
+    assert [loss(needed) for needed in (64.0, 64.0, 8.0, 5e6, 8.0)] == [64, 64, 64, 5e6, 5e6]
+    assert ctypes.c_int64.in_dll(library, "calls").value == 5 + 2
+
+
+def test_a_native_kernel_can_decline(loss):
+    assert loss(2.0, coeff=3.0) == loss(2.0, coeff=3.0) == 6
+    assert moe_hal.get_backend("echo").dispatcher.stand_ins == {"aux_loss": 2}

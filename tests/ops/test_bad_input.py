@@ -225,5 +225,5 @@ def test_a_negative_total_in_a_tensor_shows_as_nan():
 
 
 def test_a_bad_id_stays_bad_when_packed_where_assertions_are_compiled_out(monkeypatch):
-    monkeypatch.setattr("moe_hal.torch_ops.routing.check_ids", lambda *_: None)
+    monkeypatch.setattr("moe_hal.ops.pack_routes.check_ids", lambda *_: None)
     assert moe_hal.pack_routes(torch.tensor([127, -1, 300, -257]), 128).tolist() == [127, -1, -2, -2]

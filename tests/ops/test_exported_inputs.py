@@ -1,5 +1,7 @@
 """An exported program has lost the conversions that its example did not need, so the ops must make them."""
 
+import re
+
 import pytest
 import torch
 
@@ -61,10 +63,50 @@ def test_narrow_routing_weights_or_bias(example, program, name):
     torch.testing.assert_close(program(*arguments), every_operator(*arguments), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("offsets", torch.int64), ("ids", torch.int8), ("mask", torch.int64)])
+def test_other_integer_types(example, program, name, dtype):
+    found = program(*(example | {name: example[name].to(dtype)}).values())
+    torch.testing.assert_close(found, every_operator(*example.values()), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
-    ("name", "dtype", "blamed"),
-    [("x", torch.bfloat16, "w13"), ("offsets", torch.int64, "offsets"), ("ids", torch.int8, "ids")],
+    ("name", "dtype"),
+    [
+        ("x", torch.bfloat16),
+        ("x", torch.int32),
+        ("w13", torch.float8_e4m3fn),
+        ("w2", torch.uint8),
+        ("w2", torch.float16),
+        ("weights", torch.int32),
+        ("ids", torch.float32),
+        ("offsets", torch.float32),
+        ("mask", torch.float32),
+        ("counts", torch.uint8),
+    ],
 )
-def test_other_types_are_refused(example, program, name, dtype, blamed):
-    with pytest.raises(TypeError, match=f"^{blamed} is .* traced with"):
-        program(*(example | {name: example[name].to(dtype)}).values())
+def test_what_an_eager_call_refuses_is_refused_in_the_same_words(example, program, name, dtype):
+    arguments = (example | {name: example[name].to(dtype)}).values()
+    with pytest.raises(TypeError) as eager:
+        every_operator(*arguments)
+    with pytest.raises(TypeError, match=re.escape(str(eager.value))):
+        program(*arguments)
+
+
+def test_fp8_codes_in_place_of_a_dense_weight(example):
+    x, w13, offsets = example["x"], example["w13"], example["offsets"]
+    with pytest.raises(TypeError, match=r"weight is torch\.float8_e4m3fn"):
+        exported(moe_hal.grouped_gemm, x, w13, offsets)(x, w13.to(torch.float8_e4m3fn), offsets)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_codes_or_scales_of_another_type(format, place):
+    weight, rows, offsets = moe_hal.quantize(torch.randn(2, 8, 64), format), torch.randn(3, 64), torch.tensor([1, 3])
+    parts = list(weight.tensors().values())
+    program = exported(
+        lambda rows, offsets, *parts: moe_hal.grouped_gemm(rows, type(weight)(*parts), offsets), rows, offsets, *parts
+    )
+    assert torch.equal(program(rows, offsets, *parts), moe_hal.grouped_gemm(rows, weight, offsets))
+    parts[place] = torch.zeros(parts[place].shape, dtype=torch.int8)
+    with pytest.raises(TypeError, match="must be a tensor of"):
+        program(rows, offsets, *parts)

@@ -11,9 +11,9 @@ from torch.autograd import gradcheck
 import moe_hal
 from moe_hal import Activation, Groups
 from moe_hal.backend import BackendSpec
+from moe_hal.backend.reference import KERNELS
 from moe_hal.backend.selection import temporary_backend
 from moe_hal.options import ACTIVATIONS, SCORES
-from moe_hal.reference.plugin import KERNELS
 
 REFERENCE = {"device": "reference"}
 # One expert twice, a dropped route, a token with no expert, and no route to expert 2.

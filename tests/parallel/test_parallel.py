@@ -54,6 +54,21 @@ def test_outputs_gradients_and_losses_equal_one_process(plan, kind):
     assert_trains_alike(plain, sharded, masked=True)
 
 
+@pytest.mark.parametrize("plan", ["all_to_all", "experts"])
+@on_ranks(2, 4)
+def test_a_callable_activation(plan):
+    plain = make_layer(experts=5, activation=nn.Mish(), expert_bias=True)
+    assert_trains_alike(plain, sharded_copy(plain, plan), masked=True)
+
+
+@on_ranks(2)
+def test_a_callable_activation_that_cannot_be_sharded():
+    with pytest.raises(ValueError, match="needs whole rows"):
+        sharded_copy(make_layer(activation=nn.Mish()), "width")
+    with pytest.raises(ValueError, match="activation with parameters"):
+        sharded_copy(make_layer(activation=nn.PReLU()), "experts")
+
+
 @each_plan
 @on_ranks(4)
 def test_two_copies_of_the_experts_train_as_one(plan):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from moe_hal.errors import BackendUnavailableError
+from moe_hal.backend import BackendUnavailableError
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")

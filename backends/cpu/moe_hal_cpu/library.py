@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 
 from moe_hal.backend import Kernels
-from moe_hal.native import Launch, Recipe, bind, build
-from moe_hal.native.binding import DTYPE_CODES
+from moe_hal.native import DTYPE_CODES, Launch, Recipe, bind, build
 from moe_hal_cpu import instruction_sets
 
 _FLAGS = (

@@ -4,8 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
-from moe_hal.backend import BackendSpec, Kernels, hookimpl
-from moe_hal.errors import BackendUnavailableError
+from moe_hal.backend import BackendSpec, BackendUnavailableError, Kernels, hookimpl
 
 OLDEST_CAPABILITY = (8, 0)
 OLDEST_TRITON = (3, 6)

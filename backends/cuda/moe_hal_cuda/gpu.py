@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from triton.runtime import driver
 
-from moe_hal.errors import BackendUnavailableError
+from moe_hal.backend import BackendUnavailableError
 from moe_hal_cuda import OLDEST_CAPABILITY
 from moe_hal_cuda.target import COMPILER_OPTIONS, Card, Target
 

@@ -24,7 +24,7 @@ import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter as stock
 
-from moe_hal.errors import BackendUnavailableError
+from moe_hal.backend import BackendUnavailableError
 from moe_hal_cuda.target import H100, Card, Target
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)

@@ -5,8 +5,7 @@ import os
 import shlex
 from collections.abc import Collection
 
-from moe_hal.backend import Kernels
-from moe_hal.errors import BackendUnavailableError
+from moe_hal.backend import BackendUnavailableError, Kernels
 from moe_hal.native import Launch, Recipe, bind, build
 from moe_hal_metax import sources
 

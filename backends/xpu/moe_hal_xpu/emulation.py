@@ -8,8 +8,7 @@ from pathlib import Path
 
 import torch
 
-from moe_hal.backend import Kernels
-from moe_hal.errors import BackendUnavailableError
+from moe_hal.backend import BackendUnavailableError, Kernels
 from moe_hal.native import Launch, bind
 from moe_hal_xpu import toolchain
 

@@ -6,8 +6,7 @@ from functools import partial
 
 import torch
 
-from moe_hal.backend import Kernels
-from moe_hal.errors import BackendUnavailableError
+from moe_hal.backend import BackendUnavailableError, Kernels
 from moe_hal.native import Launch, bind
 from moe_hal_xpu import toolchain, xmx
 

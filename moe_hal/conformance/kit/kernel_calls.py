@@ -6,14 +6,13 @@ A backend's fused kernels hide some of its basic ones from the operators, and th
 import torch
 from torch import Tensor
 
-from moe_hal.backend import composed
-from moe_hal.backend.contract import ExpertWeights, RouteOptions, SortedRoutes
+from moe_hal.backend import ExpertWeights, RouteOptions, SortedRoutes, composed
 from moe_hal.backend.dispatch import Dispatcher
 from moe_hal.backend.memory import empty
 from moe_hal.backend.selection import get_backend
+from moe_hal.ops.align import aligned_blocks
 from moe_hal.options import Activation, as_activation
 from moe_hal.reference.formulas import sum_dtype
-from moe_hal.torch_ops.layout import aligned_blocks
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.operand import Weight
 

@@ -28,7 +28,7 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from moe_hal.integrations.transformers.from_pretrained import QUANT_METHOD, adopt
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
-from moe_hal.operators.checks import check_shape
+from moe_hal.ops.checks import check_shape
 from moe_hal.weights import convert
 from moe_hal.weights.foreign_layouts import layouts_for, split_checkpoint
 from moe_hal.weights.formats import Fp8Weight, Mxfp4Weight, QuantizedWeight

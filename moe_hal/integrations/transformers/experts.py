@@ -3,16 +3,15 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from moe_hal.backend.selection import Device, get_backend
 from moe_hal.integrations.transformers.activations import fusable_activation
-from moe_hal.integrations.transformers.weights import ModuleWeights, read_weights
-from moe_hal.operators.experts import fused_experts, grouped_gemm
-from moe_hal.operators.layout import combine, permute
-from moe_hal.torch_ops.library import autocasting
+from moe_hal.integrations.transformers.weights import read_weights
+from moe_hal.ops.checks import autocasting
+from moe_hal.ops.experts_in_steps import experts_in_steps
+from moe_hal.ops.fused_experts import fused_experts
 
 IMPLEMENTATION = "moe_hal"
 
@@ -51,24 +50,11 @@ def experts_forward(
 
     normalizes = getattr(module, "has_post_expert_norm", False)
     activation = None if normalizes else fusable_activation(module)
+    w13, w2, b13, b2 = experts
     if activation is None:
-        y = _in_steps(module, x, experts, top_k_weights, ids, normalizes, device)
+        gate = module._apply_gate if module.has_gate else module.act_fn
+        norm = module._apply_post_expert_norm if normalizes else None
+        y = experts_in_steps(x, w13, w2, top_k_weights, ids, activation=gate, b13=b13, b2=b2, device=device, after=norm)
     else:
-        w13, w2, b13, b2 = experts
         y = fused_experts(x, w13, w2, top_k_weights, ids, activation=activation, b13=b13, b2=b2, device=device)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
-
-
-def _in_steps(
-    module: Any, x: Tensor, experts: ModuleWeights, weights: Tensor, ids: Tensor, normalizes: bool, device: Device
-) -> Tensor:
-    """Calls the module's own activation between two grouped GEMMs, and its own norm after them."""
-    rows, offsets, slots = permute(x, ids, experts.w13.shape[0], device=device)
-    rows = grouped_gemm(rows, experts.w13, offsets, bias=experts.b13, device=device)
-    hidden = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = grouped_gemm(hidden.to(rows.dtype), experts.w2, offsets, bias=experts.b2, device=device)
-    if normalizes:
-        # Leaving out the last offset gives the unused rows after it a valid expert too.
-        row_experts = torch.bucketize(torch.arange(rows.shape[0], device=rows.device), offsets[:-1], right=True)
-        rows = module._apply_post_expert_norm(rows, row_experts)
-    return combine(rows, slots, weights, device=device)

@@ -13,7 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
 from moe_hal.integrations.transformers.matrices import expert_matrices
-from moe_hal.operators.checks import check_shape
+from moe_hal.ops.checks import check_shape
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import StoredWeight, replace_weight
 from moe_hal.weights.stored_form import entries_of, read_stored

@@ -49,7 +49,7 @@ class QuantizedWeight:
 
     @abstractmethod
     def arguments(self) -> WeightArguments:
-        """This weight as ops take it, sharing its memory."""
+        """This weight as ops take it, sharing its memory. The block may be 0 by 0 if the scales tile it evenly."""
 
     @staticmethod
     @abstractmethod
@@ -107,6 +107,10 @@ class QuantizedWeight:
     def operand(self) -> Weight:
         """This weight as kernels read it, sharing its memory."""
         codes, scale, zeros, format, blocks = self.arguments()
+        if not blocks[0]:
+            assert scale is not None
+            _, rows, columns = self.shape
+            blocks = rows // scale.shape[1] if rows else 1, columns // max(scale.shape[2], 1), 1
         return Weight(format, codes, scale, zeros, *blocks)
 
     @property

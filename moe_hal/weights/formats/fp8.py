@@ -57,10 +57,10 @@ class Fp8Weight(QuantizedWeight):
         super().__post_init__()
 
     def arguments(self) -> WeightArguments:
-        if self.block is not None:
+        if self.scale.ndim == 3:
             return self.codes, self.scale, None, self.format, self.blocks
         _, rows, columns = self.codes.shape
-        grid = self.scale if self.scale.ndim == 3 else self.scale[(..., *(None,) * (3 - self.scale.ndim))]
+        grid = self.scale[(..., *(None,) * (3 - self.scale.ndim))]
         return self.codes, grid, None, self.format, (rows // max(grid.shape[1], 1), columns, 1)
 
     @property
@@ -106,7 +106,7 @@ class Fp8Weight(QuantizedWeight):
         if fits:
             return self
         # The blocks do not start where the runs do, so each row gets a scale of its own.
-        _, grid, _, _, (block_rows, block_columns, parts) = self.arguments()
+        _, _, grid, _, block_rows, block_columns, parts = self.operand()
         assert grid is not None
         row_blocks = torch.arange(rows // parts, device=self.device) // block_rows
         return Fp8Weight(self.codes, grid.unflatten(1, (parts, -1))[:, :, row_blocks].flatten(1, 2), (1, block_columns))

@@ -62,7 +62,7 @@ class Int4Weight(QuantizedWeight):
         return 2 * self.packed.shape[2] // self.scale.shape[2]
 
     def arguments(self) -> WeightArguments:
-        return self.packed, self.scale, self.zeros, self.format, (1, self.group_size, 1)
+        return self.packed, self.scale, self.zeros, self.format, (0, 0, 1)
 
     @staticmethod
     def _fields(codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:

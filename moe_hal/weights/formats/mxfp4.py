@@ -51,7 +51,7 @@ class Mxfp4Weight(QuantizedWeight):
         super().__post_init__()
 
     def arguments(self) -> WeightArguments:
-        return self.packed, self.scale, None, self.format, (1, MXFP4_GROUP_SIZE, 1)
+        return self.packed, self.scale, None, self.format, (0, 0, 1)
 
     @staticmethod
     def _fields(codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:

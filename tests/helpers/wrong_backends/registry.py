@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 from moe_hal.backend import Kernels
 from moe_hal.backend.dispatch import Dispatcher
-from moe_hal.reference.plugin import KERNELS
+from moe_hal.backend.reference import KERNELS
 
 RIGHT = Dispatcher("right", KERNELS)
 BEYOND_ROUNDING = "is beyond what rounding explains"

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_hal.options import Activation
+from moe_hal.backend import Activation
 from moe_hal_cuda.kernels.activations import Settings, curve, gated_with_slopes, settings_of
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
 from moe_hal_cuda.target import Target, ceil_div

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moe_hal.options import Activation
+from moe_hal.backend import Activation
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _SQRT_HALF = tl.constexpr(math.sqrt(0.5))

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from moe_hal.backend import ExpertWeights, empty
-from moe_hal.backend.composed import empty_routes
+from moe_hal.backend import ExpertWeights, empty, empty_routes
 from moe_hal_cuda.kernels.gemm import FirstLayer, multiply
 from moe_hal_cuda.kernels.rows import combine_rows
 from moe_hal_cuda.kernels.schedule import empty_schedule

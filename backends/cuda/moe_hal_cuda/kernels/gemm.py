@@ -15,8 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_hal.backend import Weight
-from moe_hal.options import Activation
+from moe_hal.backend import Activation, Weight
 from moe_hal_cuda import tilings
 from moe_hal_cuda.kernels import formats
 from moe_hal_cuda.kernels.activations import Settings, curve, gated, settings_of

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_hal.backend import RouteOptions
-from moe_hal.options import Groups
+from moe_hal.backend import Groups, RouteOptions
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
 from moe_hal_cuda.target import WITH_ASSERTIONS, Target, ceil_div, next_power_of_2
 

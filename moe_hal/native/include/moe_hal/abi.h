@@ -5,9 +5,8 @@
 // which returns a Status or, having done nothing, the positive number of scratch bytes to call it again with.
 // Every field is 8 bytes wide. The kernels' meaning and their terms are in moe_hal/backend/contract.py.
 //
-// The binding remembers a kernel's answer for each signature. So the scratch size, and whether the kernel declines,
-// must follow from the tensors' shapes, strides, types and alignment, the scalar arguments and the thread count alone:
-// never from the values in a tensor.
+// The binding offers the most scratch that a call with the same signature has asked for, so a kernel is usually called
+// once, and may be given more than it needs.
 #pragma once
 
 #include <cstdint>

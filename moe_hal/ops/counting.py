@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_hal.torch_ops.library import LIBRARY, Op
+from moe_hal.ops.op import LIBRARY
 
 
 def count_routes(ids: Tensor, num_experts: int) -> Tensor:
@@ -37,11 +37,11 @@ def _copy_and_count(grad: Tensor, ids: Tensor, load: Tensor) -> Tensor:
     return _copy(grad)
 
 
-def _define(schema: str, body: Op) -> Op:
+def _define(schema: str, body: Callable[..., Tensor]) -> Callable[..., Tensor]:
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moe_hal::{name}", _copy, lib=LIBRARY)
-    op: Op = getattr(torch.ops.moe_hal, name).default
+    op: Callable[..., Tensor] = getattr(torch.ops.moe_hal, name).default
     return op
 
 

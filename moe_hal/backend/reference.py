@@ -2,8 +2,9 @@
 
 import torch
 
-from moe_hal.backend import FORMATS, BackendSpec, Kernels, hookimpl
+from moe_hal.backend.contract import BackendSpec, Kernels, hookimpl
 from moe_hal.reference import kernels
+from moe_hal.weights.formats import FORMATS
 
 KERNELS = Kernels(
     select_topk=kernels.select_topk,

@@ -1,0 +1,39 @@
+"""What `fused_experts` does, for an activation that is Python code."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moe_hal.backend.selection import Device
+from moe_hal.ops.combine import combine
+from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.permute import permute
+from moe_hal.weights.formats import QuantizedWeight
+
+
+def experts_in_steps(
+    x: Tensor,
+    w13: Tensor | QuantizedWeight,
+    w2: Tensor | QuantizedWeight,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: Callable[[Tensor], Tensor],
+    b13: Tensor | None = None,
+    b2: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    device: Device = None,
+    after: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Calls `activation` between two grouped GEMMs, and `after` on the second's rows and each row's expert."""
+    local = w13.shape[0]
+    known = local if expert_map is None else expert_map.shape[0]
+    rows, offsets, slots = permute(x, ids, known, expert_map=expert_map, device=device)
+    rows = grouped_gemm(rows, w13, offsets[:local], bias=b13, device=device)
+    rows = grouped_gemm(activation(rows).to(rows.dtype), w2, offsets[:local], bias=b2, device=device)
+    if after is not None:
+        # Leaving out the last offset gives the unused rows after it a valid expert too.
+        numbers = torch.arange(rows.shape[0], device=rows.device)
+        rows = after(rows, torch.bucketize(numbers, offsets[: local - 1], right=True))
+    return combine(rows, slots, weights, device=device)

@@ -1,0 +1,187 @@
+"""A plan is all that follows from a call's signature. It holds no tensor and no address.
+
+The signature is the options, the thread count, the choice of backends, and what Dynamo guards a tensor on: its class,
+shape, strides, dtype, device, `requires_grad` and dispatch keys. Storage can change under it, so each call checks that.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from math import gcd
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import TensorBase
+from torch._C._dynamo.guards import TensorGuards
+
+from moe_hal.backend.contract import ALIGNMENT, Launcher, leaves_of
+from moe_hal.backend.dispatch import Dispatcher
+from moe_hal.backend.memory import allocator
+from moe_hal.backend.reference import KERNELS
+from moe_hal.backend.selection import backend_for
+from moe_hal.ops.checks import Cast, autocasting, convert
+from moe_hal.storage import extent, is_plain, refuse_storage
+
+Arguments = tuple[Any, ...]
+
+# For each op: how many sets of options and first shapes are kept, and how many plans under each.
+MOST_KEYS, MOST_PLANS_A_KEY = 512, 32
+
+_REFERENCE = Dispatcher("reference", KERNELS)
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """A tensor for the core to allocate."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+
+class Call(NamedTuple):
+    """What a validator makes of an op's arguments.
+
+    Attributes:
+        kernel: A name from the contract, or a function of the core's own.
+        arguments: The kernel's, with a `Cast` for a tensor that may need converting. Inputs come before outputs.
+        results: The outputs that the op returns.
+        unused: More that it must return for its schema's sake. They have no elements, and a direct call skips them.
+    """
+
+    kernel: str | Callable[..., object]
+    arguments: Arguments
+    results: tuple[Output, ...]
+    unused: tuple[Output, ...] = ()
+
+
+_OPERAND_TYPES = Tensor, Cast, Output
+
+
+class _Operand(int):
+    """In a plan's copy of the kernel's arguments, the place of a tensor among the inputs and outputs."""
+
+
+class Plan:
+    """Runs calls that have the signature of `given`.
+
+    Attributes:
+        matches: Takes `inputs(arguments)`, and says whether they have that signature.
+        left_out: Picks the arguments that must be None, and so equal `nothing`.
+        plain: Whether the tensors are ordinary ones, which torch's dispatcher would only pass on.
+    """
+
+    def __init__(self, call: Call, given: Arguments, names: Sequence[str], requested: str) -> None:
+        wanted = [leaf for leaf in leaves_of(call.arguments) if isinstance(leaf, _OPERAND_TYPES)]
+        tensors = [leaf.tensor if isinstance(leaf, Cast) else leaf for leaf in wanted if not isinstance(leaf, Output)]
+        outputs = [leaf for leaf in wanted if isinstance(leaf, Output)]
+        places = [_place_of(tensor, given) for tensor in tensors]
+
+        self.inputs = picker(places)
+        left_out = [place for place, each in enumerate(given) if each is None]
+        self.left_out, self.nothing = picker(left_out), (None,) * len(left_out)
+        self.matches = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        # A tensor that is passed twice leaves it open which argument is which.
+        self.reusable = len(set(places)) == len(places)
+        self.plain = all(map(is_plain, tensors))
+        self.requires_grad = any(tensor.requires_grad for tensor in tensors)
+        self._extents = [
+            (number, tensor.itemsize, size, names[places[number]])
+            for number, tensor in enumerate(tensors)
+            if (size := extent(tensor))
+        ]
+        self._casts = [
+            (number, leaf.dtype)
+            for number, leaf in enumerate(wanted)
+            if isinstance(leaf, Cast) and not (leaf.tensor.dtype == leaf.dtype and leaf.tensor.is_contiguous())
+        ]
+        self._allocators = [allocator(each.shape, each.dtype, given[0].device) for each in outputs]
+        self._results = itemgetter(*(_place_of(result, wanted) for result in call.results))
+        self.unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
+
+        numbers = map(_Operand, range(len(wanted)))
+        self._template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, call.arguments)
+        self._kernel, self._device_type = call.kernel, given[0].device.type
+        self._kernels = _kernels_for(requested, given[0])
+        if not all(tensor.numel() for tensor in tensors):
+            # Then there are only indices to check and fills to write, which no backend should have to repeat.
+            self._kernels = _REFERENCE
+        self._planned = self._kernels.planned(call.kernel, self._template) if isinstance(call.kernel, str) else None
+        self._launchers: dict[Hashable, Launcher] = {}
+
+    def run(self, inputs: Arguments) -> Any:
+        for number, itemsize, size, name in self._extents:
+            tensor = inputs[number]
+            if _storage_of(tensor).nbytes() < _offset_of(tensor) * itemsize + size:
+                refuse_storage(name, tensor)
+        operands = [*inputs]
+        for number, dtype in self._casts:
+            operands[number] = convert(operands[number], dtype)
+        for allocate in self._allocators:
+            operands.append(allocate())
+
+        if self._planned is not None:
+            addresses = tuple(map(_address_of, operands))
+            alignment = gcd(ALIGNMENT, *addresses) == ALIGNMENT or tuple(each % ALIGNMENT for each in addresses)
+            launch = self._launchers.get(alignment)
+            if launch is None:
+                if len(self._launchers) >= MOST_PLANS_A_KEY:
+                    self._launchers = {}
+                launch = self._launchers[alignment] = self._planned.plan(*self._filled(operands))
+            if self._kernels.observer is None:
+                if launch is not NotImplemented and launch(addresses) is not NotImplemented:
+                    return self._results(operands)
+            elif self._kernels.launch_observed(str(self._kernel), self._filled(operands), launch, addresses):
+                return self._results(operands)
+
+        kernel = getattr(self._kernels, self._kernel) if isinstance(self._kernel, str) else self._kernel
+        # The operator has cast what should be cast. Torch calls inside a kernel must keep their precision.
+        with torch.autocast(self._device_type, enabled=False) if autocasting(self._device_type) else nullcontext():
+            kernel(*self._filled(operands))
+        return self._results(operands)
+
+    def _filled(self, operands: list[Tensor]) -> Any:
+        return _mapped(lambda leaf: operands[leaf] if type(leaf) is _Operand else leaf, self._template)
+
+
+class PlanCache(dict[Hashable, tuple[Plan, ...]]):
+    """Forgets its oldest entries first. Readers take no lock, since an entry is replaced and never changed."""
+
+    _adding = threading.Lock()
+
+    def add(self, key: Hashable, plan: Plan) -> None:
+        with self._adding:
+            self[key] = (plan, *self.pop(key, ()))[:MOST_PLANS_A_KEY]
+            if len(self) > MOST_KEYS:
+                del self[next(iter(self))]
+
+
+def picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
+    """Like `itemgetter`, but it gives a tuple for one place, or none, too."""
+    start = places[0] if places else 0
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(start, start + len(places)))
+
+
+def _kernels_for(requested: str, first: Tensor) -> Dispatcher:
+    backend = backend_for(requested, first.device)
+    if first.is_floating_point() and first.dtype not in backend.kernels.dtypes:
+        raise TypeError(
+            f"backend {backend.name!r} does not serve {first.dtype}; cast the input to one of "
+            f"{backend.kernels.dtypes}, or pass device='reference'"
+        )
+    return backend.dispatcher
+
+
+def _place_of(item: object, items: Sequence[object]) -> int:
+    return next(place for place, each in enumerate(items) if each is item)
+
+
+def _mapped(function: Callable[[Any], Any], tree: Arguments) -> Any:
+    items = [_mapped(function, item) if isinstance(item, tuple) else function(item) for item in tree]
+    return tuple.__new__(type(tree), items)
+
+
+# Unbound, which is quicker, and the same for every subclass.
+_address_of, _storage_of, _offset_of = TensorBase.data_ptr, TensorBase.untyped_storage, TensorBase.storage_offset

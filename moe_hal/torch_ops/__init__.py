@@ -1,1 +1,0 @@
-"""The torch ops behind the public operators: schemas, fakes and gradients, written once for every backend."""
