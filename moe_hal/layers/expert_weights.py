@@ -1,19 +1,21 @@
 """What whole and sharded experts have in common: weights that may leave their float form and come back to it."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from moe_hal.layers import weight_loading
+from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_no_adapters, check_replaceable, replace_weights
 from moe_hal.ops.checks import check_shape
 from moe_hal.options import Activation
+from moe_hal.storage import is_plain
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.quantize import quantize
-from moe_hal.weights.stored import StoredWeight, replace_weight, unwrap
-from moe_hal.weights.stored_form import entries_of, read_stored
+from moe_hal.weights.stored import StoredWeight, unwrap
 
-AnyWeight = Tensor | QuantizedWeight
 WEIGHTS, BIASES = ("w13", "w2"), ("b13", "b2")
 
 _LEGENDS = {
@@ -28,9 +30,8 @@ _Self = TypeVar("_Self", bound="ExpertWeights")
 class ExpertWeights(nn.Module):
     """Holds the `w13`, `w2`, `b13` and `b2` of `fused_experts`, or one rank's part of them.
 
-    `w13` and `w2` are each a parameter or, once quantised, a frozen `StoredWeight`. For that, it remembers the type,
-    through casts too, and the trainability that it would have as a parameter. `load_state_dict` gives them the form
-    that it finds, so a quantised checkpoint loads into a freshly built layer.
+    `w13` and `w2` are each a parameter or, once quantised, a frozen `StoredWeight`. `load_state_dict` gives them the
+    form that it finds, so a quantised checkpoint loads into a freshly built layer.
     """
 
     w13: nn.Parameter | StoredWeight
@@ -38,14 +39,10 @@ class ExpertWeights(nn.Module):
     b13: nn.Parameter | None
     b2: nn.Parameter | None
 
-    def __init__(
-        self, hidden_size: int, intermediate_size: int, num_experts: int, activation: Activation, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, hidden_size: int, intermediate_size: int, num_experts: int, activation: Activation) -> None:
         super().__init__()
         self.hidden_size, self.intermediate_size, self.num_experts = hidden_size, intermediate_size, num_experts
         self.activation = activation
-        self._float_type = dtype
-        self._trainable = dict.fromkeys(WEIGHTS, True)
 
     def local(self, name: str) -> Any:
         """What this process holds of a weight or a bias, as `fused_experts` takes it. It shares the layer's memory."""
@@ -67,9 +64,11 @@ class ExpertWeights(nn.Module):
         self._check_form_may_change("quantize")
         if self._is_quantized():
             raise ValueError("these experts are quantised already; to round them again, call dequantize() first")
-        rounded = [quantize(self.local(n), format, group_size=group_size, zero_points=zero_points) for n in WEIGHTS]
-        for name, weight in zip(WEIGHTS, rounded, strict=True):
-            self._hold(name, weight)
+        self._check_replaceable()
+        check_no_adapters(self._slots())
+        self._hold(
+            {n: quantize(self.local(n), format, group_size=group_size, zero_points=zero_points) for n in WEIGHTS}
+        )
         return self
 
     def dequantize(self: _Self, dtype: torch.dtype | None = None) -> _Self:
@@ -78,27 +77,45 @@ class ExpertWeights(nn.Module):
         They are trainable if they were before.
         """
         self._check_form_may_change("dequantize")
-        for name in WEIGHTS:
-            if isinstance(weight := self.local(name), QuantizedWeight):
-                self._hold(name, weight.dequantize(dtype or self._dtype()))
+        slots = {name: slot for name, slot in self._slots().items() if slot.is_quantized}
+        for name, slot in slots.items():
+            check_replaceable(slot, name)
+        self._hold({name: slot.held.dequantize(dtype or slot.float_type) for name, slot in slots.items()})
         return self
 
     def set_weights(self: _Self, w13: AnyWeight, w2: AnyWeight) -> _Self:
         """Takes the whole layer's weights, such as `moe_hal.convert` gives. Frozen parameters stay frozen.
 
-        They are copied only to reach the layer's device and float type; a layer on `meta` takes them as they are.
-        Sharded experts copy this rank's part, and never read the rest of a memory-mapped checkpoint.
+        They are copied only to reach the layer's device and float type, or where they overlap; a layer on `meta` takes
+        them as they are. Sharded experts copy this rank's part, and never read the rest of a memory-mapped checkpoint.
         """
         weights = {"w13": w13, "w2": w2}
         for name, weight in weights.items():
-            if not isinstance(weight, QuantizedWeight) and not _holds_plain_floats(weight):
+            if not isinstance(weight, QuantizedWeight) and not weight_loading.holds_plain_floats(weight):
                 found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
-                raise TypeError(f"{name} must be a float tensor, Fp8Weight, Int4Weight or Mxfp4Weight, but is {found}")
-            self._check_whole_shape(name, weight.shape)
-        placed = {name: self._placed(name, part) for name, part in self._choose_parts(weights).items()}
-        for name, part in placed.items():
-            self._hold(name, part)
+                raise TypeError(f"{name} must be a float tensor or a quantised weight, but is {found}")
+            check_shape(name, weight.shape, _LEGENDS[name], self._whole_shape(name))
+            if weight.device.type == "meta" and getattr(self, name).device.type != "meta":
+                raise ValueError(f"{name} is on the meta device, so it has no values to take")
+        self._check_replaceable()
+        if not (isinstance(w13, Tensor) and isinstance(w2, Tensor)):
+            check_no_adapters(self._slots())
+        self._hold(_apart({name: self._placed(name, part) for name, part in self._choose_parts(weights).items()}))
         return self
+
+    def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
+        """Changes nothing. It gives the forms that loading would leave, if any weight is or would be quantised."""
+        forms = weight_loading.read_forms(self._slots(prefix), state_dict)
+        for name in BIASES if forms else ():
+            if prefix + name in state_dict and (bias := getattr(self, name)) is not None:
+                found, shape = state_dict[prefix + name], self._whole_shape(name)
+                weight_loading.check_floats(prefix + name, found, _LEGENDS[name], shape, bias.device)
+        return forms
+
+    def _check_replaceable(self) -> None:
+        """Raises if something, such as a parametrization or FSDP, has a hold on a weight."""
+        for name, slot in self._slots().items():
+            check_replaceable(slot, name)
 
     def _choose_parts(self, weights: dict[str, AnyWeight]) -> dict[str, AnyWeight]:
         """What this process is now going to hold of these whole weights."""
@@ -111,23 +128,18 @@ class ExpertWeights(nn.Module):
         """The inverse of `local`, for floats."""
         return tensor
 
-    def _hold(self, name: str, weight: AnyWeight) -> None:
-        if isinstance(current := getattr(self, name), Tensor):
-            self._float_type, self._trainable[name] = current.dtype, current.requires_grad
-        if isinstance(weight, QuantizedWeight):
-            replace_weight(self, name, StoredWeight(weight))
-        else:
-            replace_weight(self, name, nn.Parameter(self._as_held(name, weight), self._trainable[name]))
+    def _slots(self, prefix: str = "") -> dict[str, WeightSlot]:
+        return {prefix + name: _LayerSlot(self, name) for name in WEIGHTS}
+
+    def _hold(self, weights: dict[str, AnyWeight]) -> None:
+        replace_weights({(_LayerSlot(self, name),): weight for name, weight in weights.items()})
 
     def _placed(self, name: str, weight: AnyWeight) -> AnyWeight:
         """`weight` on the device and in the float type of the one that it replaces."""
         device = getattr(self, name).device
         if device.type == "meta":
             return weight
-        return weight.to(device, self._dtype()) if isinstance(weight, Tensor) else weight.to(device)
-
-    def _dtype(self) -> torch.dtype:
-        return next((parameter.dtype for parameter in self.parameters(recurse=False)), self._float_type)
+        return weight.to(device, _LayerSlot(self, name).float_type) if isinstance(weight, Tensor) else weight.to(device)
 
     def _is_quantized(self) -> bool:
         return isinstance(self.w13, StoredWeight) or isinstance(self.w2, StoredWeight)
@@ -138,64 +150,57 @@ class ExpertWeights(nn.Module):
         sizes = {"w13": (projected, hidden), "w2": (hidden, width), "b13": (projected,), "b2": (hidden,)}
         return (self.num_experts, *sizes[name])
 
-    def _check_whole_shape(self, name: str, shape: tuple[int, ...], prefix: str = "") -> None:
-        check_shape(prefix + name, shape, _LEGENDS[name], self._whole_shape(name))
-
-    @torch.inference_mode(False)  # Loading copies values, and must not leave inference tensors in the layer.
     def _take_forms(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Gives the weights the form that they have in `state_dict`, for torch to copy into."""
-        forms: dict[str, AnyWeight] = {}
-        for name in WEIGHTS:
-            if stored := entries_of(state_dict, prefix + name):
-                forms[name] = read_stored({key: _blank(key, found) for key, found in stored.items()}, prefix + name)
-                self._check_whole_shape(name, forms[name].shape, prefix)
-        if not forms and not self._is_quantized():
-            return
-        # A new form is uninitialised, so nothing may fail between taking it and filling it.
-        for name in (*WEIGHTS, *BIASES):
-            if prefix + name in state_dict and getattr(self, name) is not None:
-                self._check_loadable(name, state_dict[prefix + name], prefix)
-                if name in WEIGHTS:
-                    forms.setdefault(name, torch.empty(self._whole_shape(name), device="meta"))
-        if forms:
-            for name, form in self._choose_parts(forms).items():
-                self._make_room(name, form)
-
-    def _check_loadable(self, name: str, found: Any, prefix: str) -> None:
-        key = prefix + name
-        if not _holds_plain_floats(found):
-            raise TypeError(f"{key} must be a float tensor, but is {getattr(found, 'dtype', type(found).__name__)}")
-        if found.is_meta and getattr(self, name).device.type != "meta":
-            raise ValueError(f"{key} is on the meta device, so it has no values to load")
-        self._check_whole_shape(name, found.shape, prefix)
-
-    def _make_room(self, name: str, form: AnyWeight) -> None:
-        """Keeps a weight that has this form already, since graphs may hold its address."""
-        current = getattr(self, name)
-        if isinstance(form, QuantizedWeight):
-            if not (isinstance(current, StoredWeight) and current.has_form_of(form)):
-                self._hold(name, StoredWeight(form).to_empty(device=current.device).unwrap())
-        elif isinstance(current, StoredWeight):
-            self._hold(name, torch.empty(form.shape, dtype=self._dtype(), device=current.device))
+        if forms := self.check_loadable(state_dict, prefix):
+            parts = self._choose_parts({slot.name: form for slot, form in forms.items()})
+            weight_loading.take_forms({slot: parts[slot.name] for slot in forms})
+            weight_loading.drop_placeholders(self._slots(prefix), state_dict)
 
     def _draw(self, name: str, bound: float) -> None:
         nn.init.uniform_(getattr(self, name), -bound, bound)
-
-    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        self._float_type = fn(torch.empty(0, dtype=self._dtype(), device=self.w13.device)).dtype
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        return self
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size}), {self.activation}"
 
 
-def _blank(key: str, found: Any) -> Any:
-    """A plain tensor with the whole shape of what may be a DTensor. Only a layout's values tell the form."""
-    if key == "layout" or not isinstance(found, Tensor):
-        return found
-    return torch.empty(found.shape, dtype=found.dtype, device="meta")
+class _LayerSlot(WeightSlot):
+    takes_subclasses = True
+
+    @property
+    def float_type(self) -> torch.dtype:
+        # A load with assign=True changes the parameters' type with no cast.
+        return next((parameter.dtype for parameter in self.module.parameters(recurse=False)), super().float_type)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = self.module._whole_shape(self.name)
+        return shape
+
+    @property
+    def legend(self) -> str:
+        return _LEGENDS[self.name]
+
+    def as_held(self, values: Tensor) -> Tensor:
+        held: Tensor = self.module._as_held(self.name, values)
+        return held
 
 
-def _holds_plain_floats(weight: object) -> bool:
-    return isinstance(weight, Tensor) and weight.is_floating_point() and weight.element_size() > 1
+def _apart(weights: dict[str, AnyWeight]) -> dict[str, AnyWeight]:
+    """Copies each tensor that repeats itself or another, since a load would write two values to one place."""
+    addresses: set[int] = set()
+
+    def own(tensor: Tensor) -> Tensor:
+        if not is_plain(tensor):
+            return tensor
+        expanded = any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        repeated = tensor.data_ptr() in addresses
+        addresses.add(tensor.data_ptr())
+        return tensor.detach().clone(memory_format=torch.contiguous_format) if expanded or repeated else tensor
+
+    return {
+        name: own(weight)
+        if isinstance(weight, Tensor)
+        else dataclasses.replace(weight, **{field: own(tensor) for field, tensor in weight.tensors().items()})
+        for name, weight in weights.items()
+    }

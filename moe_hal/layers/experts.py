@@ -38,7 +38,6 @@ class Experts(ExpertWeights):
             check_count("intermediate_size", intermediate_size),
             check_count("num_experts", num_experts),
             Activation() if callable(activation) else as_activation(activation),  # A callable has the default's layout.
-            dtype or torch.get_default_dtype(),
         )
         where, self.backend = place(device)
 

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
+from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.losses import MoEOutput, with_losses
 from moe_hal.layers.members import member
 from moe_hal.layers.router import Router, router_in
+from moe_hal.layers.weight_loading import saved_path
 from moe_hal.ops import checks
 from moe_hal.ops.counting import count_in_backward
 from moe_hal.options import Activation, Groups
@@ -151,6 +153,13 @@ class MoE(nn.Module):
         if return_losses:
             return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
         return y
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+        # Torch loads the parts in turn, so the router would have changed by the time that the experts refused.
+        for path, module in self.named_modules():
+            if isinstance(module, ExpertWeights):
+                module.check_loadable(state_dict, f"{prefix}{saved_path(path)}.")
 
 
 def _reshaped(name: str, tensor: Tensor, *shape: int) -> Tensor:

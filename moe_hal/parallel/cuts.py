@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_hal.layers.expert_weights import AnyWeight
+from moe_hal.layers.weight_slots import AnyWeight
 from moe_hal.options import Activation
 from moe_hal.weights.formats import QuantizedWeight
 

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from moe_hal.layers.expert_weights import BIASES, WEIGHTS, AnyWeight, ExpertWeights
+from moe_hal.layers.expert_weights import BIASES, WEIGHTS, ExpertWeights
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.steps import reconnect_notes
+from moe_hal.layers.weight_slots import AnyWeight
 from moe_hal.ops import checks
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
@@ -42,10 +43,8 @@ class ShardedExperts(ExpertWeights, Unwrappable):
 
     def __init__(self, whole: Experts, mesh: DeviceMesh, plan: Plan, top_k: int, number: int) -> None:
         """`number` is its place among the model's experts."""
-        super().__init__(
-            whole.hidden_size, whole.intermediate_size, whole.num_experts, whole.activation, whole._dtype()
-        )
-        self._trainable, self.backend = dict(whole._trainable), whole.backend
+        super().__init__(whole.hidden_size, whole.intermediate_size, whole.num_experts, whole.activation)
+        self.backend = whole.backend
         self.mesh, self.ranks, self.plan = mesh, Ranks.of(mesh), plan
         self.splits_width = isinstance(plan, AllReduce) and plan.split == "width"
         self.number, self.check_tokens, self.replicas_compared = number, TokenCheck(self.ranks, number), False
@@ -145,10 +144,12 @@ class ShardedExperts(ExpertWeights, Unwrappable):
             self.cut = cuts.cut_experts(cuts.chunk_sizes(self.num_experts, self.ranks.size))
         return {"w13": self.cut.w13.part(w13, self.ranks.rank), "w2": self.cut.w2.part(w2, self.ranks.rank)}
 
-    def _hold(self, name: str, weight: AnyWeight) -> None:
-        if isinstance(weight, QuantizedWeight) and weight.device.type != "meta":
-            weight = weight.to(self.mesh.device_type)  # As a DTensor moves by itself.
-        super()._hold(name, weight)
+    def _hold(self, weights: dict[str, AnyWeight]) -> None:
+        def placed(weight: AnyWeight) -> AnyWeight:
+            stays = isinstance(weight, Tensor) or weight.device.type == "meta"  # A DTensor moves by itself.
+            return weight if stays else weight.to(self.mesh.device_type)
+
+        super()._hold({name: placed(weight) for name, weight in weights.items()})
         self._map_experts()
 
     def _as_held(self, name: str, tensor: Tensor) -> DTensor:
@@ -166,7 +167,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
 
     @torch.inference_mode(False)  # There, torch cannot detach a DTensor.
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ShardedExperts":
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for parameter in self.parameters():
             reconnect_notes(parameter)
         self._map_experts()  # `to_empty` has wiped it, and `type` cast it.

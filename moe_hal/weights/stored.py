@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.storage import is_plain
+from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored_form import (
     DESCRIBED_TENSORS,
@@ -19,6 +20,7 @@ from moe_hal.weights.stored_form import (
     tensors_of,
 )
 
+_PARAMETER_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -28,15 +30,21 @@ class StoredWeight(nn.Module):
     Attributes:
         codes: uint8, for FP8 too, so that code which casts every float tensor passes them by.
         layout: Says what the other tensors are; see `moe_hal.weights.stored_form`.
+        float_type, trainable: What it would have as a parameter. The type follows casts.
     """
 
     codes: Tensor
     scale: Tensor
     zeros: Tensor | None
     layout: Tensor
+    float_type = torch.float32
+    trainable = True
 
-    def __init__(self, weight: QuantizedWeight) -> None:
+    def __init__(
+        self, weight: QuantizedWeight, float_type: torch.dtype = torch.float32, trainable: bool = True
+    ) -> None:
         super().__init__()
+        self.float_type, self.trainable = float_type, trainable
         tensors = tensors_of(weight)
         for part in ("codes", *DESCRIBED_TENSORS, "layout"):
             self.register_buffer(part, tensors.get(part))
@@ -55,6 +63,12 @@ class StoredWeight(nn.Module):
         elif torch.compiler.is_exporting():
             self._assert_layout(buffers["layout"])
         return self._type.from_parts(buffers["codes"], buffers["scale"], buffers["zeros"], self._blocks, check=False)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """The [E, out, in] values, for a parameter."""
+        if dtype not in _PARAMETER_TYPES:
+            raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, but is {dtype!r}")
+        return self.unwrap().dequantize(dtype)
 
     def has_form_of(self, weight: QuantizedWeight) -> bool:
         """Whether `weight`'s tensors can be copied into these unchanged."""
@@ -105,6 +119,7 @@ class StoredWeight(nn.Module):
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
         self._follow_layout(self.layout)
+        self.float_type = fn(torch.empty(0, dtype=self.float_type, device=self.device)).dtype
         for part, tensor in self._buffers.items():
             if tensor is not None and part != "layout":
                 self._buffers[part] = keeping_type(tensor)
@@ -113,6 +128,7 @@ class StoredWeight(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        guard_loads_into(self)
         # Kernels take any strides, but safetensors does not.
         destination.update({prefix + part: t.contiguous() for part, t in self._buffers.items() if t is not None})
 

@@ -52,6 +52,11 @@ def entries_of(state_dict: Mapping[str, Any], name: str) -> dict[str, Any]:
     return {key[len(name) + 1 :]: value for key, value in state_dict.items() if key.startswith(f"{name}.")}
 
 
+def is_placeholder(value: object) -> bool:
+    """Whether this is the empty tensor that a saved model has under a quantised weight's own name."""
+    return isinstance(value, Tensor) and value.shape == (0,)
+
+
 def read_stored(entries: Mapping[str, Any], name: str) -> QuantizedWeight:
     """The weight that has exactly these entries, sharing their memory. Only the layout's values are read."""
     for part in ("layout", "codes", "scale"):

@@ -14,28 +14,23 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
     dot_natural_key,
-    rename_source_key,
 )
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-from moe_hal.integrations.transformers.from_pretrained import QUANT_METHOD, adopt
+from moe_hal.integrations.transformers.key_mapping import locator
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
+from moe_hal.integrations.transformers.model_config import names_moe_hal, update_config
 from moe_hal.ops.checks import check_shape
 from moe_hal.weights import convert
 from moe_hal.weights.foreign_layouts import layouts_for, split_checkpoint
 from moe_hal.weights.formats import Fp8Weight, Mxfp4Weight, QuantizedWeight
 
 Pending = Callable[[], QuantizedWeight]
-# A checkpoint's key gives the parameter that it feeds; and if it is converted, the converter and the matching pattern.
-Locator = Callable[[str], tuple[str, Any, str | None]]
 
 
 def load_quantized(name: str | Path, *, dtype: torch.dtype | None = None) -> Any:
@@ -57,7 +52,7 @@ def load_quantized(name: str | Path, *, dtype: torch.dtype | None = None) -> Any
     matrices = expert_matrices(model)
     for key, read in experts.items():
         matrices[key].install(read())
-    adopt(model)
+    update_config(model)
     return model
 
 
@@ -69,7 +64,7 @@ def load_but_experts(name: str, dtype: torch.dtype | None) -> tuple[Any, dict[st
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     settings = quantization_settings(config)
     dtype = dtype or config.dtype
-    if settings and settings.get("quant_method") == QUANT_METHOD:
+    if names_moe_hal(settings):
         return load_whole(AutoModelForCausalLM, name, dtype=dtype or torch.bfloat16), {}
 
     layouts = None if settings is None else layouts_for(settings)
@@ -93,6 +88,7 @@ def load_but_experts(name: str, dtype: torch.dtype | None) -> tuple[Any, dict[st
     options = {"config": skeleton.config, "generation_config": _generation_config(name, skeleton)}
     model = load_whole(type(skeleton), None, state_dict=state_dict, dtype=dtype, **options)
     model.config.name_or_path = model.name_or_path = name
+    model._weight_conversions = None  # It lists those that the load used, which leaves out the experts'.
     return model, experts
 
 
@@ -132,24 +128,9 @@ def _fetch(name: str, file: str) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
-def _locator(skeleton: Any) -> Locator:
-    transforms, parameters = get_model_conversion_mapping(skeleton), skeleton.state_dict()
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-
-    def locate(key: str) -> tuple[str, Any, str | None]:
-        target, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, parameters)
-        if target not in parameters and key in parameters:
-            return key, None, None
-        return target, None if pattern is None else by_pattern[pattern], pattern
-
-    return locate
-
-
 def _take_float_experts(skeleton: Any, state_dict: dict[str, Tensor]) -> dict[str, Callable[[], Any]]:
     """Moves the experts' tensors out of `state_dict`, into calls that convert them as transformers would."""
-    locate, matrices = _locator(skeleton), expert_matrices(skeleton)
+    locate, matrices = locator(skeleton), expert_matrices(skeleton)
     sources: dict[str, list[tuple[str, Any, str | None, Tensor]]] = {}
     for key in sorted(state_dict, key=dot_natural_key):
         target, converter, pattern = locate(key)
@@ -175,7 +156,7 @@ def _take_experts(
     skeleton: Any, quantized: dict[str, Pending], state_dict: dict[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Callable[[], Any]]:
     """The experts' weights by parameter name. Every other quantised matrix goes into `state_dict`, as floats."""
-    locate, parameters, matrices = _locator(skeleton), skeleton.state_dict(), expert_matrices(skeleton)
+    locate, parameters, matrices = locator(skeleton), skeleton.state_dict(), expert_matrices(skeleton)
 
     # For each parameter, the matrices that each of its patterns matched: the gates, say, and then the ups.
     sources: dict[str, dict[str | None, list[Pending]]] = {}

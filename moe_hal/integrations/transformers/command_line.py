@@ -46,7 +46,7 @@ def load_model(
         else:
             model = load_whole(AutoModelForCausalLM, name, dtype=dtype or "auto", experts_implementation=IMPLEMENTATION)
     if recipe:
-        quantize_experts(model, **recipe)
+        quantize_experts(model, **recipe, low_memory=True)
     return model.to(device), tokenizer
 
 

@@ -32,8 +32,8 @@ def register(device: Device = None) -> None:
 
 
 def experts_modules(model: nn.Module) -> list[Any]:
-    """The modules that take an `experts_implementation`. A model with none accepts the setting and ignores it."""
-    return [module for module in model.modules() if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")]
+    """The modules that take an `experts_implementation`, and not the wrappers that forward their attributes."""
+    return [module for module in model.modules() if "is_transposed" in vars(module) and hasattr(module, "_apply_gate")]
 
 
 def experts_forward(

@@ -1,4 +1,4 @@
-"""Lets `save_pretrained`, `from_pretrained` and `dequantize` handle models whose experts moe_hal holds quantised."""
+"""Lets `from_pretrained` load a folder whose experts moe_hal stored quantised."""
 
 import re
 from typing import Any
@@ -6,36 +6,24 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
-from moe_hal.integrations.transformers.matrices import expert_matrices
-from moe_hal.ops.checks import check_shape
-from moe_hal.weights.formats import QuantizedWeight
-from moe_hal.weights.stored import StoredWeight, replace_weight
-from moe_hal.weights.stored_form import entries_of, read_stored
+from moe_hal.integrations.transformers.key_mapping import locator
+from moe_hal.integrations.transformers.matrices import MATRIX_NAMES, ExpertMatrix, expert_matrices
+from moe_hal.integrations.transformers.model_config import QUANT_METHOD, update_config
+from moe_hal.layers.weight_loading import read_quantized
+from moe_hal.layers.weight_slots import replace_weights
+from moe_hal.weights.stored import replace_weight
+from moe_hal.weights.stored_form import DESCRIBED_TENSORS
 
-QUANT_METHOD = "moe_hal"
-
-
-@register_quantization_config(QUANT_METHOD)
-class ExpertsQuantizationConfig(QuantizationConfigMixin):
-    """Only names the method. Each stored weight carries its own format and version."""
-
-    def __init__(self, **_: Any) -> None:
-        self.quant_method: Any = QUANT_METHOD
+# A matrix's name, and then the ending of one of its entries.
+_ENTRY = re.compile(rf"(.*\.(?:{'|'.join(MATRIX_NAMES)}))(\.(?!weight$|bias$)\w+)")
 
 
 @register_quantizer(QUANT_METHOD)
 class ExpertsQuantizer(HfQuantizer):
-    """Stores each quantised weight as a `state_dict` does, and an empty tensor under the float weight's own name.
-
-    Without moe_hal, transformers skips a method that it does not know, and fills missing weights with random numbers.
-    The empty tensor's shape makes it stop instead.
-    """
+    """Reads the quantised experts, and leaves transformers the rest, with any experts that are stored as floats."""
 
     requires_calibration = True  # transformers' word for "loads only what is quantised already".
 
@@ -46,56 +34,51 @@ class ExpertsQuantizer(HfQuantizer):
     def is_trainable(self) -> bool:
         return True
 
-    @property
-    def is_compileable(self) -> bool:
-        return True
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        state_dict = model.state_dict()
-        for key, matrix in expert_matrices(model).items():
-            if isinstance(matrix.held, StoredWeight):
-                state_dict[key] = torch.empty(0)
-        return state_dict, {}
-
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        # A checkpoint of a model with a head also loads into the bare model, and the other way round.
-        prefix = f"{model.base_model_prefix}."
         files = options["checkpoint_files"] or []
-        tensors = {key.removeprefix(prefix): tensor for file in files for key, tensor in load_file(file).items()}
-        self._found: dict[str, QuantizedWeight] = {}
-        for key, matrix in expert_matrices(model).items():
-            name = key.removeprefix(prefix)
-            if name not in tensors or not tensors[name].numel():
-                weight = self._found[key] = read_stored(entries_of(tensors, name), name)
-                check_shape(name, weight.shape, "[E, out, in]", matrix.shape)
-                replace_weight(matrix.module, matrix.name, nn.Parameter(torch.empty(0)))
-        parts = {rf"{re.escape(key.removeprefix(prefix))}\.(layout|codes|scale|zeros)$" for key in self._found}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *parts}
+        if not files or not all(str(file).endswith(".safetensors") for file in files):
+            raise ValueError(
+                "a config that names moe_hal's quantisation needs safetensors files; for other weights, build the "
+                "model with from_config and call load_state_dict"
+            )
+        tensors = _by_parameter(model, {key: tensor for file in files for key, tensor in load_file(file).items()})
+        matrices = expert_matrices(model)
+        read = {key: read_quantized(matrix, tensors, key) for key, matrix in matrices.items()}
+        self._found = {key: weight for key, weight in read.items() if weight is not None}
+        for key in matrices:  # transformers would fill a missing one with random numbers.
+            tied_to_floats = not self._found and key in model.all_tied_weights_keys
+            if not (key in self._found or key in tensors or tied_to_floats):
+                raise ValueError(f"{key}.layout is missing, and the checkpoint has no floats for that weight either")
+        for key in self._found:  # For transformers to load the empty tensor into.
+            module, name = matrices[key].module, matrices[key].name
+            replace_weight(module, name, nn.Parameter(torch.empty(0, dtype=matrices[key].float_type)))
+        entries = rf"\.({'|'.join(MATRIX_NAMES)})\.({'|'.join(('layout', 'codes', *DESCRIBED_TENSORS))})$"
+        placeholders = (f"^{re.escape(key)}$" for key in self._found)  # Saving drops those of tied weights.
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), entries}
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *placeholders}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         matrices = expert_matrices(model)
         while self._found:
             key, weight = self._found.popitem()
-            matrices[key].install(weight)
-        adopt(model)
-        return model
-
-    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        for module, name in expert_matrices(model).values():
-            if isinstance(held := getattr(module, name), StoredWeight):
-                values = held.unwrap().dequantize(dtype or model.dtype)
-                replace_weight(module, name, nn.Parameter(values.mT.contiguous() if module.is_transposed else values))
+            replace_weights({(matrices[key],): weight.to(_device_of(matrices[key]))})
+        # Its flags would forbid casts and training, and its hook for saving would drop a `state_dict` that is passed.
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
+        model._weight_conversions = None
+        update_config(model)
         return model
 
 
-def adopt(model: Any) -> None:
-    """Makes moe_hal run this model's experts, and take part in saving them."""
-    if IMPLEMENTATION not in ALL_EXPERTS_FUNCTIONS:
-        register()
-    model.set_experts_implementation(IMPLEMENTATION)
-    model.config.quantization_config = ExpertsQuantizationConfig()
-    model.hf_quantizer = ExpertsQuantizer(model.config.quantization_config)
-    # Saving would otherwise cut our codes and scales into the per-expert tensors of the original checkpoint.
-    model._weight_conversions = []
-    # This flag forbids casts and training, and neither disturbs our weights.
-    model.is_quantized = False
+def _by_parameter(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """By the model's own names, which may have a head's prefix that the checkpoint's lack, or the other way round."""
+    locate, renamed = locator(model), {}
+    for key, tensor in tensors.items():
+        stem, ending = entry.groups() if (entry := _ENTRY.fullmatch(key)) else (key, "")
+        renamed[locate(stem)[0] + ending] = tensor
+    return renamed
+
+
+def _device_of(matrix: ExpertMatrix) -> Any:
+    """Offloading leaves the placeholder on `meta`. Quantised experts stay on the device that runs them."""
+    hook = getattr(matrix.module, "_hf_hook", None)
+    return hook.execution_device if hook is not None and matrix.held.is_meta else matrix.held.device

@@ -1,45 +1,94 @@
-"""Finds a model's expert matrices, and swaps them for quantised ones."""
+"""Finds a model's expert matrices, and swaps them for others."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_hal.integrations.transformers.experts import experts_modules
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
+from moe_hal.layers.weight_loading import saved_path
+from moe_hal.layers.weight_slots import WeightSlot, replace_weights
 from moe_hal.weights.formats import QuantizedWeight
-from moe_hal.weights.stored import StoredWeight, replace_weight
+
+MATRIX_NAMES = ("gate_up_proj", "up_proj", "down_proj")
 
 
-class ExpertMatrix(NamedTuple):
-    """Where one of an experts module's two weights is. It does not hold the weight, which can so be freed."""
-
-    module: Any
-    name: str
-
-    @property
-    def held(self) -> Any:
-        return getattr(self.module, self.name)
+class ExpertMatrix(WeightSlot):
+    """One of an experts module's two weights. Quantised, it is [E, out, in] however the module lays out its floats."""
 
     @property
     def shape(self) -> torch.Size:
-        """[E, out, in]."""
-        return self.held.shape if isinstance(self.held, StoredWeight) else self.floats().shape
+        shape: torch.Size = self.held.shape
+        return shape if self.is_quantized else self._turned(shape)
+
+    @property
+    def float_shape(self) -> torch.Size:
+        return self._turned(self.shape)
+
+    @property
+    def legend(self) -> str:
+        return "of the config's experts"
 
     def floats(self) -> Tensor:
         """The unquantised weight as [E, out, in]."""
         weight: Tensor = self.held
         return weight.mT if self.module.is_transposed else weight
 
+    def as_held(self, values: Tensor) -> Tensor:
+        return values.mT.contiguous() if self.module.is_transposed else values
+
     def install(self, weight: QuantizedWeight) -> None:
-        """Puts `weight`, which is [E, out, in] however the module lays out its floats, on the same device."""
-        replace_weight(self.module, self.name, StoredWeight(weight.to(self.held.device)))
+        """Puts `weight` on the same device."""
+        replace_weights({(self,): weight.to(self.held.device)})
+        pin_implementation([self.module])
+
+    def _turned(self, shape: torch.Size) -> torch.Size:
+        return torch.Size((shape[0], shape[2], shape[1])) if self.module.is_transposed else shape
 
 
 def expert_matrices(model: nn.Module) -> dict[str, ExpertMatrix]:
-    """By the name that each has as a parameter."""
-    paths = {module: path for path, module in model.named_modules()}
+    """By the key that each has in a `state_dict`. A module that has two names is there under both."""
+    served = set(experts_modules(model))
     return {
-        f"{paths[module]}.{name}": ExpertMatrix(module, name)
-        for module in experts_modules(model)
-        for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        f"{saved_path(path)}.{name}".removeprefix("."): ExpertMatrix(module, name)
+        for path, module in model.named_modules(remove_duplicate=False)
+        if module in served
+        for name in _names(module)
     }
+
+
+def has_quantized_experts(model: nn.Module) -> bool:
+    return any(matrix.is_quantized for matrix in expert_matrices(model).values())
+
+
+def has_quantized_entries(keys: Iterable[str]) -> bool:
+    """Whether a `state_dict` with these keys holds quantised experts."""
+    endings = tuple(f"{name}.layout" for name in MATRIX_NAMES)
+    return any(key.endswith(endings) for key in keys)
+
+
+class PinnedConfig:
+    """A model's config as quantised experts see it. Only moe_hal can run them, whatever the model is later set to."""
+
+    _experts_implementation = IMPLEMENTATION
+
+    def __init__(self, config: Any) -> None:
+        self.model_config = config
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model_config" or name.startswith("__"):  # Copying and unpickling ask before it is set.
+            raise AttributeError(name)
+        return getattr(self.model_config, name)
+
+
+def pin_implementation(modules: Iterable[Any]) -> None:
+    """Pins the config of each of these experts modules that is quantised, and frees the others'."""
+    for module in modules:
+        config = module.config.model_config if isinstance(module.config, PinnedConfig) else module.config
+        quantized = any(ExpertMatrix(module, name).is_quantized for name in _names(module))
+        module.config = PinnedConfig(config) if quantized else config
+
+
+def _names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"

@@ -1,4 +1,4 @@
-"""Quantises the experts of a loaded model."""
+"""Quantises the experts of a loaded model, and turns them back into floats."""
 
 from functools import partial
 from typing import Any
@@ -9,33 +9,63 @@ from rich.progress import track
 from torch import nn
 from transformers import PreTrainedModel
 
-from moe_hal.integrations.transformers.from_pretrained import adopt
-from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
+from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices, has_quantized_experts
+from moe_hal.integrations.transformers.model_config import may_be_a_body, update_config
+from moe_hal.layers.weight_slots import check_no_adapters, check_replaceable, replace_weights, tied_groups
 from moe_hal.weights.quantize import check_finite, quantize
-from moe_hal.weights.stored import StoredWeight
 
 
 def quantize_experts(
-    model: Any, format: str, *, group_size: int | None = None, zero_points: bool = False, progress: bool = True
+    model: Any,
+    format: str,
+    *,
+    group_size: int | None = None,
+    zero_points: bool = False,
+    progress: bool = True,
+    low_memory: bool = False,
 ) -> Any:
     """Quantises a model's routed experts in place, and makes moe_hal run them. It returns the model.
 
-    Each float weight is freed as soon as it is replaced. All are checked first, so an error changes nothing.
+    All are rounded before the first is replaced, so neither an error nor an interrupt changes anything.
 
     Args:
         format, group_size, zero_points: As for `moe_hal.quantize`.
         progress: Show a bar on stderr.
+        low_memory: Free each float weight as soon as it is rounded, so that the two forms never both exist. All are
+            still checked first, but an interrupt leaves a model with some of each.
     """
     options: dict[str, Any] = {"format": format, "group_size": group_size, "zero_points": zero_points}
-    _check_model(model)
+    matrices = _checked_matrices(model)
     check_recipe(model, **options)
-    matrices = expert_matrices(model)
     for key, matrix in matrices.items():
-        _check_values(key, matrix)
-    adopt(model)
+        check_finite(matrix.held, key)
     show = partial(track, description=f"Quantising experts to {format}", console=Console(stderr=True))
-    for matrix in show(matrices.values(), disable=not progress):
-        matrix.install(quantize(matrix.floats(), **options))
+    rounded = {}
+    try:
+        for tied in show(tied_groups(matrices.values()), disable=not progress):
+            rounded[tied] = quantize(tied[0].floats(), **options)
+            if low_memory:
+                replace_weights({tied: rounded.pop(tied)})
+        replace_weights(rounded)
+    finally:
+        if has_quantized_experts(model):
+            update_config(model)
+    return model
+
+
+def dequantize_experts(model: Any, dtype: torch.dtype | None = None) -> Any:
+    """Serves `model.dequantize()`. Each weight gets the type and the trainability that it would have had all along."""
+    matrices = {key: matrix for key, matrix in expert_matrices(model).items() if matrix.is_quantized}
+    for key, matrix in matrices.items():
+        check_replaceable(matrix, key)
+
+    def values(matrix: ExpertMatrix) -> torch.Tensor:
+        """Laid out for the module at once, so that only one at a time exists twice."""
+        held = matrix.as_held(matrix.held.dequantize(dtype or matrix.float_type))
+        return held.mT if matrix.module.is_transposed else held
+
+    replace_weights({tied: values(tied[0]) for tied in tied_groups(matrices.values())})
+    update_config(model)
     return model
 
 
@@ -51,9 +81,9 @@ def check_recipe(model: nn.Module, format: str, *, group_size: int | None = None
 def expert_bytes(model: nn.Module) -> dict[str, int]:
     """The memory that the routed experts' matrices take with their scales, by format or float type."""
     sizes: dict[str, int] = {}
-    for matrix in expert_matrices(model).values():
+    for matrix, *_ in tied_groups(expert_matrices(model).values()):
         held = matrix.held
-        if isinstance(held, StoredWeight):
+        if matrix.is_quantized:
             kind, size = held.format, held.unwrap().nbytes
         else:
             kind, size = str(held.dtype).removeprefix("torch."), held.nbytes
@@ -61,23 +91,31 @@ def expert_bytes(model: nn.Module) -> dict[str, int]:
     return sizes
 
 
-def _check_model(model: Any) -> None:
+def _checked_matrices(model: Any) -> dict[str, ExpertMatrix]:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers PreTrainedModel, but is {type(model).__name__}")
     matrices = expert_matrices(model)
     if not matrices:
         raise ValueError(f"{type(model).__name__} has no experts that moe_hal can serve")
-    if getattr(model, "hf_quantizer", None) or any(isinstance(m.held, StoredWeight) for m in matrices.values()):
+    if getattr(model, "hf_quantizer", None) or has_quantized_experts(model):
         raise ValueError("this model is quantised already; to round it a second time, call model.dequantize() first")
-    # `from_pretrained` leaves this attribute on the outermost model alone.
-    if model.base_model is model and not hasattr(model, "_weight_conversions"):
+    if may_be_a_body(model):
         raise ValueError(
-            f"{type(model).__name__} may be the body of a larger model, which could then not save its experts; pass "
-            "the whole model, as from_pretrained returned it"
+            f"{type(model).__name__} may be the body of a larger model, whose config must change with it; pass the "
+            "whole model, as from_pretrained returned it"
         )
+    for key, matrix in matrices.items():
+        check_replaceable(matrix, key)
+        if matrix.held.is_meta:
+            raise ValueError(f"{key} is offloaded or not loaded yet, so it has no values to quantise")
+    check_no_adapters(matrices)
+    _check_tied_to_experts_only(model, matrices)
+    return matrices
 
 
-def _check_values(key: str, matrix: ExpertMatrix) -> None:
-    if type(matrix.held) is not nn.Parameter or matrix.held.is_meta:
-        raise ValueError(f"{key} is offloaded, sharded or parametrized; quantise the experts before doing that")
-    check_finite(matrix.held, key)
+def _check_tied_to_experts_only(model: nn.Module, matrices: dict[str, ExpertMatrix]) -> None:
+    keys, places = {id(matrix.held): key for key, matrix in matrices.items()}, set(matrices.values())
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if id(parameter) in keys and ExpertMatrix(module, name) not in places:
+                raise ValueError(f"{keys[id(parameter)]} is tied to {path}.{name}, which would stay in floats")

@@ -13,8 +13,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from moe_hal.integrations.transformers.activations import fusable_activation
 from moe_hal.integrations.transformers.checkpoints import load_but_experts
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
-from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
-from moe_hal.layers.expert_weights import AnyWeight
+from moe_hal.integrations.transformers.matrices import MATRIX_NAMES, ExpertMatrix, expert_matrices
+from moe_hal.layers.weight_slots import AnyWeight
 from moe_hal.parallel import cuts
 from moe_hal.parallel.agreement import check_agreement, check_mesh, describe_tensors, sampled_checksum
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
@@ -161,7 +161,7 @@ def _forward_in_parts(
 def _refuse_to_load(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
     for name, experts in module.named_modules(prefix=prefix.removesuffix(".")):
         if isinstance(getattr(experts, "unwrappable", None), Unwrappable):
-            own = tuple(f"{name}.{part}".removeprefix(".") for part in ("gate_up_proj", "up_proj", "down_proj"))
+            own = tuple(f"{name}.{part}".removeprefix(".") for part in MATRIX_NAMES)
             if key := next((key for key in state_dict if key.startswith(own)), None):
                 raise ValueError(f"this rank holds only a share of {key}; call load_sharded on the new checkpoint")
 

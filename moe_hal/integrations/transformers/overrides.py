@@ -1,0 +1,89 @@
+"""Extends the methods of `PreTrainedModel` for which transformers has no hook. Other models go straight to its own.
+
+They look at what a model holds when they are called. So they also serve its body, its copies, a model around it, and a
+float model that is given quantised weights.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
+from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
+from moe_hal.integrations.transformers.model_config import update_config
+from moe_hal.integrations.transformers.quantize_model import dequantize_experts
+from moe_hal.integrations.transformers.save_pretrained import involves_moe_hal, save
+from moe_hal.layers import weight_loading
+
+Method = Callable[..., Any]
+
+
+def _overrides(name: str) -> Callable[[Method], Method]:
+    """The decorated function takes the method that it replaces, and then that method's arguments."""
+
+    def install(override: Method) -> Method:
+        original = getattr(PreTrainedModel, name)
+
+        @functools.wraps(original)
+        def method(*arguments: Any, **options: Any) -> Any:
+            return override(original, *arguments, **options)
+
+        setattr(PreTrainedModel, name, method)
+        return override
+
+    return install
+
+
+@_overrides("save_pretrained")
+def _save_pretrained(original: Method, model: Any, *arguments: Any, **options: Any) -> Any:
+    named = dict(zip(list(inspect.signature(original).parameters)[1:], arguments, strict=False)) | options
+    if "save_directory" in named and involves_moe_hal(model, named["save_directory"], named.get("state_dict")):
+        return save(original, model, **named)
+    return original(model, *arguments, **options)
+
+
+@_overrides("_load_from_state_dict")
+def _load_from_state_dict(
+    original: Method, model: Any, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
+) -> None:
+    # Torch comes here before it loads any of the model's parts.
+    original(model, state_dict, prefix, *arguments, **options)
+    if has_quantized_entries(state_dict) or has_quantized_experts(model):
+        matrices = {prefix + key: matrix for key, matrix in expert_matrices(model).items()}
+        forms = weight_loading.read_forms(matrices, state_dict)
+        weight_loading.drop_placeholders(matrices, state_dict)
+        if weight_loading.take_forms(forms):
+            update_config(model)
+
+
+@_overrides("dequantize")
+def _dequantize(original: Method, model: Any, dtype: torch.dtype | None = None) -> Any:
+    return dequantize_experts(model, dtype) if has_quantized_experts(model) else original(model, dtype)
+
+
+@_overrides("post_init")
+def _post_init(original: Method, model: Any) -> None:
+    _check_served(model, model.config._experts_implementation)
+    original(model)
+
+
+@_overrides("set_experts_implementation")
+def _set_experts_implementation(original: Method, model: Any, experts_implementation: Any) -> None:
+    _check_served(model, experts_implementation)
+    original(model, experts_implementation)
+
+
+def _check_served(model: Any, implementation: Any) -> None:
+    """transformers takes the setting for any model. A dense one has nothing to run with it, which misleads nobody."""
+    asked = implementation.values() if isinstance(implementation, dict) else [implementation]
+    if IMPLEMENTATION in asked and not experts_modules(model):
+        for kind in map(type, model.modules()):
+            if kind.__name__.endswith(("Experts", "MoE")) and not kind.__module__.startswith("moe_hal."):
+                raise ValueError(
+                    f"{type(model).__name__} runs its own {kind.__name__}, which takes no experts_implementation, so "
+                    f"moe_hal cannot serve it; leave {IMPLEMENTATION!r} out"
+                )

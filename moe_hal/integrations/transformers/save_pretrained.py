@@ -1,0 +1,98 @@
+"""Makes `save_pretrained` write quantised experts, under a config that says what the folder holds."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import CONFIG_NAME
+
+from moe_hal.integrations.transformers.folders import has_other_weights, move_checkpoint
+from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
+from moe_hal.integrations.transformers.model_config import QUANT_METHOD, names_moe_hal
+from moe_hal.layers.weight_loading import read_quantized
+from moe_hal.weights.stored_form import entries_of
+
+
+def involves_moe_hal(model: Any, save_directory: Any, state_dict: Mapping[str, Any] | None) -> bool:
+    """Whether the model, what it is given to save, or the folder has or had experts that moe_hal quantised."""
+    if getattr(model, "_hf_peft_config_loaded", False) or Path(save_directory).is_file():  # No weights are written.
+        return False
+    return (
+        getattr(model, "_experts_changed_form", False)
+        or names_moe_hal(getattr(model.config, "quantization_config", None))
+        or has_quantized_experts(model)
+        or has_quantized_entries(state_dict or {})
+        or _is_labelled(Path(save_directory))
+    )
+
+
+def save(write: Callable[..., None], model: Any, save_directory: Any, **options: Any) -> None:
+    """Has `write`, transformers' own method, fill a folder inside `save_directory`, and then moves the files out."""
+    given, folder = options.get("state_dict"), Path(save_directory)
+    state_dict = dict(model.state_dict() if given is None else given)
+    quantized = _prepare_quantized(model, state_dict)
+    if options.get("distributed_checkpoint"):
+        if quantized or _is_labelled(folder):
+            raise ValueError("distributed_checkpoint=True cannot write or replace quantised experts; leave it out")
+        write(model, save_directory, **options)
+        return
+    if quantized:  # The original format would cut our codes and scales into a tensor for each expert.
+        options["save_original_format"] = False
+    if options.get("push_to_hub"):
+        options.setdefault("repo_id", folder.name)
+    labelled = quantized or (_is_labelled(folder) and has_other_weights(folder, options.get("variant")))
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".saving-", dir=folder) as staged:
+        settings = vars(model.config).get("quantization_config")
+        try:
+            if labelled or names_moe_hal(settings):
+                _set_quantization_config(model.config, {"quant_method": QUANT_METHOD} if labelled else None)
+            write(model, staged, **options | {"state_dict": state_dict})
+        finally:
+            _set_quantization_config(model.config, settings)
+        if any(Path(staged).iterdir()):  # Only one rank writes.
+            move_checkpoint(Path(staged), folder, options.get("variant"), config_first=labelled)
+    if barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None):
+        barrier(getattr(model.config, "distributed_config", None))
+
+
+def _prepare_quantized(model: Any, state_dict: dict[str, Any]) -> bool:
+    """Checks the quantised weights, and puts an empty tensor under the name of each. It says whether there are any.
+
+    Without moe_hal, transformers skips a method that it does not know, and fills missing weights with random numbers.
+    The empty tensor's shape makes it stop instead.
+    """
+    found = [key for key, matrix in expert_matrices(model).items() if read_quantized(matrix, state_dict, key)]
+    addresses: set[int] = set()
+    for key in found:
+        for part, tensor in entries_of(state_dict, key).items():
+            state_dict[f"{key}.{part}"] = _untied(tensor, addresses)
+        state_dict[key] = torch.empty(0)
+    if has_quantized_entries(state_dict.keys() - {f"{key}.layout" for key in found}):
+        raise ValueError(f"the state_dict has quantised experts under names that {type(model).__name__} does not have")
+    return bool(found)
+
+
+def _untied(tensor: Tensor, addresses: set[int]) -> Tensor:
+    """safetensors takes no tensor twice."""
+    repeated = tensor.data_ptr() in addresses
+    addresses.add(tensor.data_ptr())
+    return tensor.clone() if repeated else tensor
+
+
+def _set_quantization_config(config: Any, settings: Any) -> None:
+    vars(config).pop("quantization_config", None)
+    if settings is not None:
+        config.quantization_config = settings
+
+
+def _is_labelled(folder: Path) -> bool:
+    try:
+        return names_moe_hal(json.loads((folder / CONFIG_NAME).read_bytes()).get("quantization_config"))
+    except (OSError, ValueError, AttributeError):  # There is no config, or none that anything could load.
+        return False

@@ -1,0 +1,120 @@
+"""Changes the form of expert weights, in moe_hal's layers and in other libraries' modules: all of them, or none."""
+
+import gc
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moe_hal.layers.replaced import retire
+from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.stored import StoredWeight, replace_weight
+
+AnyWeight = Tensor | QuantizedWeight
+_Slot = TypeVar("_Slot", bound="WeightSlot")
+
+
+@dataclass(frozen=True)
+class WeightSlot:
+    """Where a module has a weight, as a parameter or a `StoredWeight`. It does not keep the weight alive."""
+
+    module: Any
+    name: str
+
+    # For a weight that is divided among ranks, and whose module knows how to replace it.
+    takes_subclasses: ClassVar[bool] = False
+
+    @property
+    def held(self) -> Any:
+        return getattr(self.module, self.name)
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.module._modules.get(self.name), StoredWeight)
+
+    @property
+    def float_type(self) -> torch.dtype:
+        """The type that it has, or would have, as a parameter."""
+        dtype: torch.dtype = self.held.float_type if self.is_quantized else self.held.dtype
+        return dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[E, out, in] of the whole weight."""
+        raise NotImplementedError
+
+    @property
+    def float_shape(self) -> tuple[int, ...]:
+        """The shape of its floats in a `state_dict`."""
+        return self.shape
+
+    @property
+    def legend(self) -> str:
+        return "[E, out, in]"
+
+    def as_held(self, values: Tensor) -> Tensor:
+        """[E, out, in] floats, laid out as the module's parameter is."""
+        return values
+
+
+def check_replaceable(slot: WeightSlot, label: str) -> None:
+    """Whatever computes, gathers or fetches a weight would fail on its successor, or write over it."""
+    module, parameter = slot.module, slot.module._parameters.get(slot.name)
+    if getattr(module, "_is_fsdp_managed_module", False):
+        raise ValueError(f"{label} is managed by FSDP, so its form cannot change; change it before wrapping the model")
+    if slot.is_quantized:
+        return
+    if parameter is None:
+        raise ValueError(
+            f"{label} is parametrized (by weight_norm, parametrize, prune or the like), so its form cannot change; "
+            "first make it a plain parameter, with remove_parametrizations, remove_weight_norm or prune.remove"
+        )
+    offloaded = getattr(getattr(module, "_hf_hook", None), "offload", False)
+    if offloaded or not (type(parameter) is nn.Parameter or slot.takes_subclasses):
+        raise ValueError(f"{label} is offloaded or sharded, so its form cannot change; change it before doing that")
+
+
+def check_no_adapters(slots: Mapping[str, WeightSlot]) -> None:
+    """PEFT adapts a parameter from a wrapper around its module, and leaves no trace in the module itself."""
+    if _adapted(slots):
+        gc.collect()  # The wrapper may be one that the program has dropped.
+        if label := _adapted(slots):
+            raise ValueError(f"{label} has a PEFT adapter, which needs floats; call merge_and_unload() first")
+
+
+def _adapted(slots: Mapping[str, WeightSlot]) -> str | None:
+    kind = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None)
+    if kind is None:
+        return None
+    wrappers = [found for found in gc.get_referrers(kind) if type(found) is kind and "parameter_name" in vars(found)]
+    adapted = {(wrapper.get_base_layer(), wrapper.parameter_name) for wrapper in wrappers}
+    return next((label for label, slot in slots.items() if (slot.module, slot.name) in adapted), None)
+
+
+def tied_groups(slots: Iterable[_Slot]) -> list[tuple[_Slot, ...]]:
+    """The slots, with those that hold one and the same weight together."""
+    groups: dict[int, tuple[_Slot, ...]] = {}
+    for slot in dict.fromkeys(slots):
+        groups[id(slot.held)] = (*groups.get(id(slot.held), ()), slot)
+    return list(groups.values())
+
+
+def replace_weights(weights: Mapping[tuple[_Slot, ...], AnyWeight]) -> None:
+    """Gives each group of checked slots one new weight. All that can fail comes before the first is replaced."""
+    successors = {slots: _successor(slots[0], weight) for slots, weight in weights.items()}
+    for slots in successors:
+        for slot in slots:
+            retire(slot.module, slot.name)
+    for slots, successor in successors.items():
+        for slot in slots:
+            replace_weight(slot.module, slot.name, successor)
+
+
+def _successor(slot: WeightSlot, weight: AnyWeight) -> nn.Parameter | StoredWeight:
+    trainable = slot.held.trainable if slot.is_quantized else slot.held.requires_grad
+    if isinstance(weight, QuantizedWeight):
+        return StoredWeight(weight, slot.float_type, trainable)
+    return nn.Parameter(slot.as_held(weight), trainable)

@@ -1,0 +1,283 @@
+"""A change to a layer's weights happens whole or not at all, whatever holds them and however they are loaded."""
+
+import copy
+import io
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from part_wrappers import WRAPPERS, with_lora_on
+from rank_pools import on_ranks, world_mesh
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.fsdp import fully_shard
+from weight_wrappers import PARAMETRIZATIONS, assert_holds, snapshot
+
+from moe_hal import Fp8Weight, Int4Weight, MoE, quantize
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+X = torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version1"
+
+
+def fp8_in_blocks(block):
+    return lambda w: Fp8Weight((8 * w).to(torch.float8_e4m3fn), torch.rand(8, -(-w.shape[1] // block), 1), (block, 64))
+
+
+def int4_with_fp32_scales(weight):
+    rounded = quantize(weight, "int4")
+    return Int4Weight(rounded.packed, rounded.scale.float() * 1.001)
+
+
+# Within each of the two families the tensors have the same shapes, so only the layout tells the forms apart.
+FORMS = {
+    "int4": lambda w: quantize(w, "int4"),
+    "int4 with zeros": lambda w: quantize(w, "int4", zero_points=True),
+    "int4 with fp32 scales": int4_with_fp32_scales,
+    "mxfp4": lambda w: quantize(w, "mxfp4"),
+    "fp8 in 32s": fp8_in_blocks(32),
+    "fp8 in 48s": fp8_in_blocks(48),
+}
+FOUR_BIT_PAIRS = list(itertools.permutations([form for form in FORMS if "fp8" not in form], 2))
+
+
+def layer(form=None, seed=0, **options):
+    torch.manual_seed(seed)
+    result = MoE(64, 32, 8, 2, **options)
+    if form is not None:
+        result.experts.set_weights(*(FORMS[form](weight.detach()) for weight in result.experts.parameters()))
+    return result
+
+
+CHANGES = {
+    "quantize": lambda module: module.experts.quantize("int4"),
+    "set_weights": lambda module: module.experts.set_weights(*map(layer("int4", 1).experts.local, ("w13", "w2"))),
+    "load": lambda module: module.load_state_dict(layer("int4", 1).state_dict()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["w13", "w2"])
+@pytest.mark.parametrize("wrapper", PARAMETRIZATIONS)
+def test_a_parametrized_weight_keeps_both_as_they_are(wrapper, name, change):
+    module = layer()
+    PARAMETRIZATIONS[wrapper](module.experts, name)
+    before, expected = snapshot(module), module(X)
+    with pytest.raises(ValueError, match=f"{name} is parametrized"):
+        CHANGES[change](module)
+    assert_holds(module, before)
+    assert torch.equal(module(X), expected)
+
+
+@pytest.mark.parametrize("wrapper", PARAMETRIZATIONS)
+def test_a_parametrized_weight_beside_a_quantised_one_loads_and_stays(wrapper):
+    module = layer()
+    module.experts.set_weights(quantize(module.experts.w13, "int4"), module.experts.w2)
+    PARAMETRIZATIONS[wrapper](module.experts, "w2")
+    expected = module(X)
+    module.load_state_dict(snapshot(module))
+    module.experts.dequantize()
+    torch.testing.assert_close(module(X), expected)
+
+
+@pytest.mark.parametrize("change", ["quantize", "set_weights"])
+def test_a_weight_with_an_adapter_is_refused_until_that_is_merged(change):
+    module = layer()
+    inner = nn.ModuleDict({"experts": module.experts})
+    model = with_lora_on(nn.Sequential(module), "experts.w2")
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="w2 has a PEFT adapter"):
+        CHANGES[change](inner)
+    assert_holds(model, before)
+    model.merge_and_unload()
+    CHANGES[change](module)
+    assert module.experts.w2.format == "int4"
+
+
+@pytest.mark.parametrize("wrapper", ["checkpoint", "compile", "opaque"])
+def test_wrapped_experts_refuse_a_load_before_the_router_changes(wrapper):
+    module, other = (WRAPPERS[wrapper](layer(form, seed), "experts") for seed, form in enumerate(("mxfp4", "int4")))
+    before = snapshot(module)
+    with pytest.raises(ValueError, match=r"w2\.scale is missing"):
+        module.load_state_dict({key: value for key, value in other.state_dict().items() if "w2.scale" not in key})
+    assert_holds(module, before)
+    module.load_state_dict(other.state_dict())
+    assert_holds(module, other.state_dict())
+
+
+@on_ranks(2)
+def test_a_layer_under_fsdp_keeps_its_form():
+    module = fully_shard(layer(), mesh=world_mesh())
+    for change in CHANGES.values():
+        with pytest.raises(ValueError, match="w13 is managed by FSDP"):
+            change(module)
+    torch.testing.assert_close(module(X), layer()(X))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_layer_that_shares_one_weight_is_left_alone(change):
+    module, other = layer(), layer(seed=2)
+    other.experts.w2 = module.experts.w2
+    before = snapshot(other)
+    CHANGES[change](module)
+    assert_holds(other, before)
+
+
+@pytest.mark.parametrize("scale", [torch.ones(8), torch.ones(1).expand(8)], ids=["shared", "expanded"])
+def test_a_load_does_not_write_two_scales_to_one_place(scale):
+    module, other = layer(), layer(seed=1)
+    for each, scales in ((module, [scale, scale]), (other, torch.rand(2, 8))):
+        codes = [weight.detach().to(torch.float8_e4m3fn) for weight in each.experts.parameters()]
+        each.experts.set_weights(*map(Fp8Weight, codes, scales))
+    module.load_state_dict(other.state_dict())
+    assert torch.equal(module(X), other(X))
+
+
+def test_dequantize_changes_neither_if_the_second_fails(monkeypatch):
+    module, results = layer("int4"), [torch.zeros(8, 64, 64)]
+    before = snapshot(module)
+    with pytest.raises(TypeError, match="dtype must be"):
+        module.experts.dequantize(torch.int8)
+    monkeypatch.setattr(Int4Weight, "dequantize", lambda *_: results.pop())
+    with pytest.raises(IndexError):
+        module.experts.dequantize()
+    assert_holds(module, before)
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("held", [None, "int4", "int4 with zeros"])
+@pytest.mark.parametrize(
+    ("key", "damage", "message"),
+    [
+        ("experts.w13.zeros", lambda _: None, r"w13\.zeros is missing"),
+        ("shared.w2.zeros", lambda _: None, r"shared\.w2\.zeros is missing"),
+        ("experts.w2.codes", lambda codes: codes.to("meta"), "no values to load"),
+        ("experts.w2.codes", freed, "freed or shrunk"),
+        ("experts.w2.scale", torch.Tensor.to_sparse, "must be a dense tensor"),
+        ("experts.w2.scale", lambda _: "text", "must be a tensor"),
+        ("experts.w2", lambda _: torch.ones(8, 64, 32), "both floats"),
+    ],
+)
+def test_a_damaged_weight_leaves_the_whole_layer_as_it_was(held, key, damage, message, strict):
+    module, other = layer(held, num_shared_experts=1), layer("int4 with zeros", 1, num_shared_experts=1)
+    other.shared.quantize("int4", zero_points=True)
+    before, state = snapshot(module), snapshot(other)
+    state[key] = damage(state.get(key))
+    with pytest.raises((TypeError, ValueError), match=message):
+        module.load_state_dict({key: value for key, value in state.items() if value is not None}, strict=strict)
+    assert_holds(module, before)
+
+
+def test_a_weight_that_is_loaded_by_itself_keeps_its_form():
+    weight, before = layer("int4").experts.w2, layer("int4").experts.w2.state_dict()
+    with pytest.raises(ValueError, match="stored in another form than int4"):
+        weight.load_state_dict(layer("mxfp4", 1).experts.w2.state_dict())
+    assert_holds(weight, before)
+    weight.load_state_dict(layer("int4", 1).experts.w2.state_dict())
+    assert_holds(weight, layer("int4", 1).experts.w2.state_dict())
+
+
+def test_weights_that_were_quantised_under_inference_mode_load_outside_it():
+    module = layer()
+    with torch.inference_mode():
+        module.experts.quantize("int4")
+    module.load_state_dict(layer("int4", 1).state_dict())
+    assert torch.equal(module(X), layer("int4", 1)(X))
+
+
+@pytest.mark.parametrize("way", ["dequantize", "set_weights", "load"])
+def test_an_optimiser_that_holds_the_old_floats_refuses_to_step(way):
+    module = layer()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    module.experts.quantize("int4")
+    module(X).sum().backward()
+    optimizer.step()  # The router still trains.
+    {
+        "dequantize": module.experts.dequantize,
+        "set_weights": lambda: module.experts.set_weights(*layer().experts.parameters()),
+        "load": lambda: module.load_state_dict(layer().state_dict()),
+    }[way]()
+    module(X).sum().backward()
+    with pytest.raises(RuntimeError, match="made before the experts' w13 was replaced"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("saved", "held"), FOUR_BIT_PAIRS)
+def test_a_distributed_checkpoint_of_another_form_is_refused_before_it_is_read(saved, held, tmp_path):
+    dcp.save({"model": layer(saved, 1).state_dict()}, checkpoint_id=tmp_path / "dcp")
+    module = layer(held)
+    with pytest.raises(dcp.CheckpointException, match=r"w13\.(scale|zeros) is .* in the checkpoint"):
+        dcp.load({"model": module.state_dict()}, checkpoint_id=tmp_path / "dcp")
+    assert_holds(module, layer(held).state_dict())
+    dcp_to_torch_save(tmp_path / "dcp", tmp_path / "whole.pt")
+    module.load_state_dict(torch.load(tmp_path / "whole.pt")["model"])
+    assert torch.equal(module(X), layer(saved, 1)(X))
+
+
+def test_a_distributed_checkpoint_of_version_1_cannot_lose_its_zero_points():
+    module = MoE(32, 32, 3, 2, expert_bias=True, router_bias=True)
+    module.load_state_dict(load_file(VERSION_1 / "layer-int4.safetensors"))
+    with pytest.raises(dcp.CheckpointException, match=r"w13\.zeros is torch.uint8 in the checkpoint, but absent"):
+        dcp.load(module.state_dict(), checkpoint_id=VERSION_1 / "dcp-int4-zeros")
+
+
+def reopened(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("then", ["run", "load", "copy", "pickle", "cast", "compile"])
+def test_a_distributed_checkpoint_brings_its_own_blocks(then, tmp_path):
+    saved, module = layer("fp8 in 48s", 1), layer("fp8 in 32s")
+    if then == "compile":
+        torch.compiler.reset()
+        module.compile(backend="eager", fullgraph=True)
+        module(X)
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(state := module.state_dict(), checkpoint_id=tmp_path)
+    if then == "load":
+        module.load_state_dict(state)
+    module = {"copy": copy.deepcopy, "pickle": reopened, "cast": MoE.float}.get(then, lambda same: same)(module)
+    assert torch.equal(module(X), saved(X))
+
+
+def test_buffers_that_were_overwritten_with_another_form_do_not_run():
+    module, other = layer("int4"), layer("mxfp4", 1)
+    for key, tensor in module.state_dict().items():
+        tensor.copy_(other.state_dict()[key])
+    with pytest.raises(ValueError, match="int4 was overwritten with one of another form"):
+        module(X)
+    module.load_state_dict(other.state_dict())
+    assert torch.equal(module(X), other(X))
+
+
+def test_functional_call_takes_the_form_that_it_is_given():
+    module, other = layer("fp8 in 32s"), layer("fp8 in 48s", 1)
+    assert torch.equal(torch.func.functional_call(module, other.state_dict(), X), other(X))
+    assert torch.equal(module(X), layer("fp8 in 32s")(X))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("exported", "given"), [("int4", "mxfp4"), ("int4", "int4 with zeros"), ("fp8 in 32s", "fp8 in 48s")]
+)
+def test_an_exported_program_runs_only_weights_of_its_own_form(exported, given, strict):
+    program = torch.export.export(layer(exported), (X,), strict=strict)
+    fresh, module = layer(seed=3), program.module()
+    fresh.load_state_dict(program.state_dict)
+    assert torch.equal(fresh(X), module(X))
+    module.load_state_dict(layer(exported, 1).state_dict())
+    assert torch.equal(module(X), layer(exported, 1)(X))
+    module.load_state_dict(layer(given, 1).state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match="was given others of another form"):
+        module(X)
