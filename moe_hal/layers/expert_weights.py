@@ -12,6 +12,7 @@ from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_no_adapters
 from moe_hal.ops.checks import check_shape
 from moe_hal.options import Activation
 from moe_hal.storage import is_plain
+from moe_hal.weights.distributed_checkpoint import guard_loads
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, unwrap
@@ -149,6 +150,10 @@ class ExpertWeights(nn.Module):
         projected = self.activation.projections * width
         sizes = {"w13": (projected, hidden), "w2": (hidden, width), "b13": (projected,), "b2": (hidden,)}
         return (self.num_experts, *sizes[name])
+
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
+        guard_loads()
+        super()._save_to_state_dict(*arguments, **options)
 
     def _take_forms(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Gives the weights the form that they have in `state_dict`, for torch to copy into."""

@@ -1,6 +1,6 @@
 """A layer's expert weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.members import member
 from moe_hal.layers.placement import place
 from moe_hal.layers.shares import check_shares
+from moe_hal.layers.weight_slots import AnyWeight, WeightSlot
 from moe_hal.ops.checks import check_count
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
@@ -58,7 +59,10 @@ class Experts(ExpertWeights):
         y: Tensor = run(x, w13, w2, weights, ids, activation=activation, b13=self.b13, b2=self.b2, device=self.backend)
         return y
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+    def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
         check_shares(self, state_dict, prefix)
+        return super().check_loadable(state_dict, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         self._take_forms(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)

@@ -1,6 +1,5 @@
 """Makes all ranks load one checkpoint, each its own share of it, or else all refuse before anything has changed."""
 
-import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,8 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_hal.layers.shares import why_foreign
 from moe_hal.parallel.agreement import check_agreement, sampled_checksum
-
-_EXPERTS_KEY = re.compile(r"(^|\.)(w13|w2|b13|b2)(\.(codes|scale|zeros))?$")
+from moe_hal.weights.distributed_checkpoint import EXPERTS_KEY
 
 
 def check_load(module: nn.Module, meshes: list[DeviceMesh], state_dict: dict[str, Any], prefix: str) -> None:
@@ -18,7 +16,7 @@ def check_load(module: nn.Module, meshes: list[DeviceMesh], state_dict: dict[str
     found = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
     refusal = None
     for key, value in found.items():
-        if isinstance(value, DTensor) and _EXPERTS_KEY.search(key):
+        if isinstance(value, DTensor) and EXPERTS_KEY.search(key):
             reasons = [why_foreign(value, mesh) for mesh in meshes]
             if all(reasons):
                 refusal = refusal or f"{key} {reasons[0]}"

@@ -184,7 +184,7 @@ def test_the_copies_in_a_state_dict_are_freed_with_it():
 @on_ranks(2)
 def test_an_unsharded_layer_refuses_a_share(format, assign):
     state, target = sharded_copy(make_model(format)[1], "experts").state_dict(), make_model()[1]
-    with refused(target.experts, ValueError, "one rank's share, but these experts are not sharded"):
+    with refused(target, ValueError, "one rank's share, but these experts are not sharded"):
         target.load_state_dict(state, assign=assign)
 
 
@@ -193,8 +193,21 @@ def test_a_layer_under_fsdp2_refuses_another_rank_s_share():
     plain, x, rank = make_model()[1], torch.randn(5, 32), distributed.get_rank()
     source, target = (fully_shard(layer, mesh=world_mesh()) for layer in (copy.deepcopy(plain), make_model()[1]))
     files = files_of_all_ranks(source.state_dict())
-    with refused(target.experts, ValueError, "is the share of another rank"):
+    with refused(target, ValueError, "is the share of another rank"):
         target.load_state_dict(unpickled(files[1 - rank]))
     target(x)  # It leaves the weights gathered.
     target.load_state_dict(unpickled(files[rank]))
     assert_close(target(x), plain(x))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@each_format
+@on_ranks(2)
+def test_a_checkpoint_that_one_rank_saved_alone_does_not_pass_for_the_whole(format, tmp_path):
+    state = sharded_copy(make_model(format), "experts").state_dict()
+    if distributed.get_rank() == 0:
+        dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    distributed.barrier()
+    for target in (make_model(format), sharded_copy(make_model(format), "experts")):
+        with refused(target, dcp.CheckpointException, "only some ranks' shares of 1.experts"):
+            dcp.load(target.state_dict(), checkpoint_id=tmp_path)

@@ -121,7 +121,7 @@ def test_ranks_with_the_same_tokens_need_no_sum(plan):
 
 
 @each_plan
-@pytest.mark.parametrize("quantized_between", [False])
+@pytest.mark.parametrize("quantized_between", [False, True])
 @on_ranks(2)
 def test_an_optimiser_made_before_sharding_refuses_to_step(plan, quantized_between):
     layer, floats = make_layer(hidden=32, width=64), make_layer(hidden=32, width=64)
