@@ -44,8 +44,6 @@ FUSED_KERNELS = ("fused_route", "fused_permute", "fused_experts", "fused_activat
 
 # The formats of this version of the contract. A plugin that lists them by this name is never handed a later one.
 FORMATS = ("dense", "fp8", "int4", "mxfp4")
-# A plan is made afresh when an address changes modulo this many bytes.
-ALIGNMENT = 16
 
 Kernel = Callable[..., object]
 # Takes the address of each tensor among a kernel's arguments, in the order of `leaves_of`.
@@ -82,13 +80,19 @@ def leaves_of(arguments: tuple[Any, ...]) -> list[Any]:
 
 
 class PlannedKernel:
-    """A kernel that prepares once for each signature, and is then launched with addresses alone."""
+    """A kernel that prepares once for each signature, and is then launched with addresses alone.
+
+    Attributes:
+        alignment: It is planned afresh when an address changes modulo this many bytes.
+    """
+
+    alignment = 16
 
     def plan(self, *arguments: Any) -> Launcher:
         """Gives a launcher for calls like this one, or `NotImplemented` to decline them all.
 
         Those calls have the same options and thread count, and tensors with the same shapes, strides, types, device
-        and `ALIGNMENT`. The launcher must keep no tensor, and must read anything else, such as the stream, on each
+        and alignment. The launcher must keep no tensor, and must read anything else, such as the stream, on each
         call, from any thread. If it returns `NotImplemented`, the call comes to `__call__`.
         """
         raise NotImplementedError

@@ -11,14 +11,15 @@ from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 Allocator = Callable[[Sequence[int], torch.dtype, torch.device], Tensor]
+# Memory, its address and its size.
+Scratch = tuple[Tensor | None, int, int]
 
 _allocator: Allocator | None = None
 _MOST_SCRATCH_KEPT = 4 << 20
 
 
 class _KeptScratch(threading.local):
-    size = 0
-    memory: tuple[Tensor, int]
+    memory: Scratch = None, 0, 0
 
 
 _kept = _KeptScratch()
@@ -40,15 +41,15 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
     return lambda: _empty_strided_cpu(sizes, strides, dtype) if _allocator is None else _allocator(sizes, dtype, device)
 
 
-def scratch(size: int, device: torch.device, on_host: bool) -> tuple[Tensor, int]:
-    """Bytes for one native call, and their address. A host kernel is done when it returns, so a thread reuses them."""
+def scratch(size: int, device: torch.device, on_host: bool) -> Scratch:
+    """Bytes for one native call. A host kernel is done when it returns, so a thread reuses them."""
     if not on_host or size > _MOST_SCRATCH_KEPT or _allocator is not None:
         memory = empty((size,), torch.uint8, device)
-        return memory, memory.data_ptr()
-    if size > _kept.size:
+        return memory, memory.data_ptr(), size
+    if size > (kept := _kept.memory)[2]:
         memory = _empty_strided_cpu((size,), (1,), torch.uint8)
-        _kept.memory, _kept.size = (memory, memory.data_ptr()), size
-    return _kept.memory
+        kept = _kept.memory = memory, memory.data_ptr(), size
+    return kept
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from moe_hal.weights.formats import FORMATS
 
 UNIT = "plain PyTorch's routing"
 
-_HIDDEN, _WIDTH, _EXPERTS, _TOP_K = 64, 32, 8, 2
+_HIDDEN, _WIDTH, _EXPERTS, _TOP_K = 32, 32, 8, 2  # The narrowest that every format takes.
 _ROUTED_EXPERTS, _ROUTED_TOP_K = 128, 8
 _CALLS_A_TURN = 50
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from moe_hal.backend.selection import Device
 from moe_hal.layers.custom_gate import CustomGate
 from moe_hal.layers.expert_weights import ExpertWeights
-from moe_hal.layers.members import member
 from moe_hal.layers.placement import place
 from moe_hal.layers.shares import check_shares
+from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot
 from moe_hal.ops.checks import check_count
 from moe_hal.ops.experts_in_steps import experts_in_steps

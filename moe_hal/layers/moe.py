@@ -10,8 +10,8 @@ from moe_hal.backend.selection import Device
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.losses import MoEOutput, with_losses
-from moe_hal.layers.members import member
 from moe_hal.layers.router import Router, router_in
+from moe_hal.layers.shortcuts import alias, may_alias, member
 from moe_hal.layers.weight_loading import saved_path
 from moe_hal.ops import checks
 from moe_hal.ops.counting import count_in_backward
@@ -129,7 +129,10 @@ class MoE(nn.Module):
             ids = replayed
         if ids is not None:
             ids = _reshaped("ids", ids, -1, ids.shape[-1])
-        tokens = x if len(shape) == 2 else _reshaped("x", x, -1, self.hidden_size)
+        if aliasing := len(shape) != 2 and may_alias(x):
+            tokens = alias(x, (x.numel() // shape[-1], shape[-1]), (shape[-1], 1))
+        else:
+            tokens = x if len(shape) == 2 else _reshaped("x", x, -1, self.hidden_size)
         if mask is not None:
             checks.check_tensor("mask", mask, "x.shape[:-1]", x.shape[:-1], x)
             mask = checks.as_mask(_reshaped("mask", mask, -1), tokens.shape[0], x).value()
@@ -149,7 +152,9 @@ class MoE(nn.Module):
         if self.shared is not None:
             # Expert 0 for every real token, and -1 for padding.
             y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
-        y = _shaped_like(y, x)
+        # A hook on the experts may have given anything.
+        aliasing = aliasing and type(y) is Tensor and y.is_contiguous() and y.numel() == x.numel()
+        y = alias(y, tuple(shape), x.stride()) if aliasing else _shaped_like(y, x)
         if return_losses:
             return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
         return y

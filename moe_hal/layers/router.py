@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from moe_hal.backend.selection import Device
-from moe_hal.layers.members import member
 from moe_hal.layers.placement import place
+from moe_hal.layers.shortcuts import member
 from moe_hal.ops.checks import check_count
 from moe_hal.ops.grouped_gemm import grouped_gemm
 from moe_hal.ops.route import check_routing, route
@@ -81,8 +81,7 @@ class Router(nn.Module):
             offsets = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
         else:
             offsets = _one_run_on_host(x.shape[0])
-        weight = member(self, "weight")
-        return grouped_gemm(x, weight[None], offsets, out_dtype=sum_dtype(x.dtype), device=self.backend)
+        return grouped_gemm(x, member(self, "weight"), offsets, out_dtype=sum_dtype(x.dtype), device=self.backend)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None

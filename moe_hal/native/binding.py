@@ -54,6 +54,8 @@ def bind(library: ctypes.CDLL, launch_on: Callable[[torch.device], Launch], **de
 
 
 class _NativeKernel(PlannedKernel):
+    alignment = 1  # The kernels look at their addresses themselves.
+
     def __init__(self, library: ctypes.CDLL, name: str, launch_on: Callable[[torch.device], Launch]) -> None:
         self._library, self._name, self._launch_on = library, name, launch_on
         self._function = library[f"moe_{name}"]

@@ -28,6 +28,8 @@ from moe_hal.options import Activation
 from moe_hal.reference.formulas import sum_dtype
 from moe_hal.weights.formats import QuantizedWeight
 
+_ALPHA, _BETA = Activation.alpha, Activation.beta
+
 
 def fused_experts(
     x: Tensor,
@@ -57,11 +59,12 @@ def fused_experts(
     """
     if torch._C._is_any_autocast_enabled():
         x = checks.autocast("x", x)
-    up, down, name = weight_arguments("w13", w13), weight_arguments("w2", w2), checks.device_name(device)
+    up, down = weight_arguments("w13", w13), weight_arguments("w2", w2)
+    name = "" if device is None else checks.device_name(device)
     if isinstance(activation, Activation):
         options = activation.kind, activation.clamp, activation.interleaved, name, activation.alpha, activation.beta
     else:
-        options = activation, None, False, name, Activation.alpha, Activation.beta
+        options = activation, None, False, name, _ALPHA, _BETA
     training = torch.is_grad_enabled() and any(
         getattr(each, "requires_grad", False) for each in (x, up[0], down[0], weights, b13, b2)
     )

@@ -8,11 +8,12 @@ from torch import Tensor
 from moe_hal.backend.selection import Device
 from moe_hal.ops import checks
 from moe_hal.ops.op import Op, Values
-from moe_hal.ops.plans import Call, Output
+from moe_hal.ops.plans import Call, Output, StackOfOne
 from moe_hal.ops.weight_arguments import as_bias, as_weight, is_transposed, kept_weight, weight_arguments, weight_schema
 from moe_hal.ops.weight_grad import sum_runs, weight_grad
 from moe_hal.reference.formulas import sum_dtype
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.operand import Weight
 
 
 def grouped_gemm(
@@ -28,7 +29,7 @@ def grouped_gemm(
 
     Args:
         rows: [N, in].
-        weight: [E, out, in] with any strides, or a quantised weight.
+        weight: [E, out, in] with any strides, or a quantised weight. With one offset, [out, in] will do.
         offsets: [E], where each expert's rows end.
         bias: [E, out], in any float type.
         out_dtype: `torch.float32` to get the sums unrounded. Left out, the result has the type of `rows`.
@@ -38,7 +39,7 @@ def grouped_gemm(
     wide = out_dtype is not None and out_dtype != getattr(rows, "dtype", out_dtype)
     if wide and (out_dtype != torch.float32 or rows.dtype == torch.float64):
         raise TypeError(f"out_dtype must be {rows.dtype}, like rows, or float32 for 16-bit rows, but is {out_dtype}")
-    name = checks.device_name(device)
+    name = "" if device is None else checks.device_name(device)
     result: Tensor = GROUPED_GEMM(rows, offsets, bias, False, wide, *weight_arguments("weight", weight), name)
     return result
 
@@ -48,12 +49,15 @@ def _validate(rows: Tensor, offsets: Tensor, bias: Tensor | None, untransposed: 
     count, depth = rows.shape
     checks.check_fits_int32("rows", count, "rows")
     sizes = (None, depth, None) if untransposed else (None, None, depth)
-    weight = as_weight("weight", rest[:5], "[E, out, in]", sizes, rows)
+    data, *others = rest[:5]
+    lone = others[2] == "dense" and getattr(data, "ndim", 0) == 2 and getattr(offsets, "shape", None) == (1,)
+    weight = as_weight("weight", (data[None] if lone else data, *others), "[E, out, in]", sizes, rows)
     experts, columns = weight.shape[0], weight.shape[2 if untransposed else 1]
     ends = checks.as_indices("offsets", offsets, "[E]", (experts,), rows)
     added = as_bias("bias", bias, "[E, out]", (experts, columns), rows)
     out = Output((count, columns), sum_dtype(rows.dtype) if wide else rows.dtype)
-    return Call("grouped_gemm", (rows, weight, ends, added, untransposed, out), (out,))
+    read = Weight._make(("dense", StackOfOne(data), *weight[2:])) if lone else weight
+    return Call("grouped_gemm", (rows, read, ends, added, untransposed, out), (out,))
 
 
 def _flops(rows: Any, *_: Any, out_shape: Any) -> int:
@@ -74,7 +78,8 @@ def _backward(kept: Values, grad: Tensor) -> dict[str, Tensor]:
         )
     if "weight" in kept.wanted:
         left, right = (kept.rows, grad) if kept.untransposed else (grad, kept.rows)
-        found["weight"] = weight_grad(left, right, offsets, device, transposed=is_transposed(kept.weight))
+        stacked = weight_grad(left, right, offsets, device, transposed=is_transposed(kept.weight))
+        found["weight"] = stacked[0] if kept.weight.ndim == 2 else stacked
     if "bias" in kept.wanted:
         found["bias"] = sum_runs(grad, None, offsets, device, wide=True)
     return found

@@ -27,6 +27,17 @@ LIBRARY = torch.library.Library("moe_hal", "DEF")
 Values = SimpleNamespace
 
 
+def watched() -> bool:
+    """Whether a mode, a profiler or forward-mode differentiation must see each op."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _profiler_enabled()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+    )
+
+
 class Op:
     """A torch op. Exported programs hold its schema, so that may gain optional arguments at its end and nothing else.
 
@@ -56,14 +67,7 @@ class Op:
     def __call__(self, *arguments: Any) -> Any:
         if is_dynamo_compiling():
             return self.torch_op(*arguments)
-        watched = (
-            _len_torch_dispatch_stack()
-            or _is_torch_function_mode_enabled()
-            or _profiler_enabled()
-            or profiler._is_profiler_enabled
-            or forward_ad._current_level >= 0
-        )
-        plan, inputs = (None, ()) if watched else self._plan(arguments, True)
+        plan, inputs = (None, ()) if watched() else self._plan(arguments, True)
         if plan is None:
             self._check_transforms()
             self._validate(*arguments)  # Torch's own words for an argument of the wrong type would not name it.
@@ -106,13 +110,8 @@ class Op:
         """The plan for these arguments and its inputs. To run `directly`, none serves what only torch can unwrap."""
         key: Hashable = None
         try:
-            key = (
-                arguments[0].shape,
-                self._options(arguments),
-                get_num_threads(),
-                emulation_setting(),
-                selection.generation,
-            )
+            options = self._options(arguments)
+            key = arguments[0].numel(), options, get_num_threads(), emulation_setting(), selection.generation
             for plan in self.plans.get(key, ()):
                 if plan.matches(*(inputs := plan.inputs(arguments))) and plan.left_out(arguments) == plan.nothing:
                     return plan, inputs

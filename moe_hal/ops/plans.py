@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from math import gcd
-from operator import itemgetter
+from itertools import repeat
+from operator import itemgetter, mod
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._C import TensorBase
 from torch._C._dynamo.guards import TensorGuards
 
-from moe_hal.backend.contract import ALIGNMENT, Launcher, leaves_of
+from moe_hal.backend.contract import Launcher, leaves_of
 from moe_hal.backend.dispatch import Dispatcher
 from moe_hal.backend.memory import allocator
 from moe_hal.backend.reference import KERNELS
@@ -27,7 +27,7 @@ from moe_hal.storage import extent, is_plain, refuse_storage
 
 Arguments = tuple[Any, ...]
 
-# For each op: how many sets of options and first shapes are kept, and how many plans under each.
+# For each op: how many sets of options and first sizes are kept, and how many plans under each.
 MOST_KEYS, MOST_PLANS_A_KEY = 512, 32
 
 _REFERENCE = Dispatcher("reference", KERNELS)
@@ -39,6 +39,13 @@ class Output:
 
     shape: Sequence[int]
     dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class StackOfOne:
+    """Stands for `tensor[None]`. That has the same address, so a launcher never pays for the view."""
+
+    tensor: Tensor
 
 
 class Call(NamedTuple):
@@ -57,7 +64,7 @@ class Call(NamedTuple):
     unused: tuple[Output, ...] = ()
 
 
-_OPERAND_TYPES = Tensor, Cast, Output
+_OPERAND_TYPES = Tensor, Cast, StackOfOne, Output
 
 
 class _Operand(int):
@@ -75,7 +82,7 @@ class Plan:
 
     def __init__(self, call: Call, given: Arguments, names: Sequence[str], requested: str) -> None:
         wanted = [leaf for leaf in leaves_of(call.arguments) if isinstance(leaf, _OPERAND_TYPES)]
-        tensors = [leaf.tensor if isinstance(leaf, Cast) else leaf for leaf in wanted if not isinstance(leaf, Output)]
+        tensors = [leaf if isinstance(leaf, Tensor) else leaf.tensor for leaf in wanted if not isinstance(leaf, Output)]
         outputs = [leaf for leaf in wanted if isinstance(leaf, Output)]
         places = [_place_of(tensor, given) for tensor in tensors]
 
@@ -97,6 +104,7 @@ class Plan:
             for number, leaf in enumerate(wanted)
             if isinstance(leaf, Cast) and not (leaf.tensor.dtype == leaf.dtype and leaf.tensor.is_contiguous())
         ]
+        self._stacked = [number for number, leaf in enumerate(wanted) if isinstance(leaf, StackOfOne)]
         self._allocators = [allocator(each.shape, each.dtype, given[0].device) for each in outputs]
         self._results = itemgetter(*(_place_of(result, wanted) for result in call.results))
         self.unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
@@ -124,7 +132,8 @@ class Plan:
 
         if self._planned is not None:
             addresses = tuple(map(_address_of, operands))
-            alignment = gcd(ALIGNMENT, *addresses) == ALIGNMENT or tuple(each % ALIGNMENT for each in addresses)
+            unit = self._planned.alignment
+            alignment = unit == 1 or tuple(map(mod, addresses, repeat(unit)))
             launch = self._launchers.get(alignment)
             if launch is None:
                 if len(self._launchers) >= MOST_PLANS_A_KEY:
@@ -143,7 +152,8 @@ class Plan:
         return self._results(operands)
 
     def _filled(self, operands: list[Tensor]) -> Any:
-        return _mapped(lambda leaf: operands[leaf] if type(leaf) is _Operand else leaf, self._template)
+        seen = [each[None] if number in self._stacked else each for number, each in enumerate(operands)]
+        return _mapped(lambda leaf: seen[leaf] if type(leaf) is _Operand else leaf, self._template)
 
 
 class PlanCache(dict[Hashable, tuple[Plan, ...]]):

@@ -34,7 +34,7 @@ def kept_weight(kept: Any, name: str) -> WeightArguments:
 
 
 def is_transposed(weight: Tensor) -> bool:
-    return bool(weight.stride(1) == 1 and weight.stride(2) != 1)
+    return bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
 
 
 def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Tensor) -> Weight:

@@ -57,8 +57,10 @@ class Fp8Weight(QuantizedWeight):
         super().__post_init__()
 
     def arguments(self) -> WeightArguments:
+        if self.block is not None:
+            return self.codes, self.scale, None, self.format, (*self.block, self.parts)
         if self.scale.ndim == 3:
-            return self.codes, self.scale, None, self.format, self.blocks
+            return self.codes, self.scale, None, self.format, (0, 0, 1)
         _, rows, columns = self.codes.shape
         grid = self.scale[(..., *(None,) * (3 - self.scale.ndim))]
         return self.codes, grid, None, self.format, (rows // max(grid.shape[1], 1), columns, 1)
