@@ -16,13 +16,7 @@ Scratch = tuple[Tensor | None, int, int]
 
 _allocator: Allocator | None = None
 _MOST_SCRATCH_KEPT = 4 << 20
-
-
-class _KeptScratch(threading.local):
-    memory: Scratch = None, 0, 0
-
-
-_kept = _KeptScratch()
+_this_thread = threading.local()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -46,9 +40,10 @@ def scratch(size: int, device: torch.device, on_host: bool) -> Scratch:
     if not on_host or size > _MOST_SCRATCH_KEPT or _allocator is not None:
         memory = empty((size,), torch.uint8, device)
         return memory, memory.data_ptr(), size
-    if size > (kept := _kept.memory)[2]:
+    kept: Scratch = getattr(_this_thread, "scratch", (None, 0, 0))
+    if size > kept[2]:
         memory = _empty_strided_cpu((size,), (1,), torch.uint8)
-        kept = _kept.memory = memory, memory.data_ptr(), size
+        kept = _this_thread.scratch = memory, memory.data_ptr(), size
     return kept
 
 

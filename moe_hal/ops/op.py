@@ -5,6 +5,7 @@ table, and an exported program that left `device` out follows its tensors wherev
 """
 
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,8 @@ from moe_hal.backend import selection
 from moe_hal.backend.discovery import emulation_setting
 from moe_hal.ops.plans import Arguments, Call, Plan, PlanCache, picker
 from moe_hal.storage import check_storage, is_plain
+
+_is_nested = attrgetter("is_nested")
 
 LIBRARY = torch.library.Library("moe_hal", "DEF")
 
@@ -113,7 +116,11 @@ class Op:
             options = self._options(arguments)
             key = arguments[0].numel(), options, get_num_threads(), emulation_setting(), selection.generation
             for plan in self.plans.get(key, ()):
-                if plan.matches(*(inputs := plan.inputs(arguments))) and plan.left_out(arguments) == plan.nothing:
+                try:
+                    nested = any(map(_is_nested, inputs := plan.inputs(arguments)))
+                except AttributeError:  # This call leaves out a tensor that the plan has.
+                    continue
+                if not nested and plan.matches(*inputs) and plan.left_out(arguments) == plan.nothing:
                     return plan, inputs
         except (AttributeError, TypeError, ValueError, RuntimeError):  # A bad argument, which the validator will name.
             key = None

@@ -75,7 +75,8 @@ class Plan:
     """Runs calls that have the signature of `given`.
 
     Attributes:
-        matches: Takes `inputs(arguments)`, and says whether they have that signature.
+        inputs: Picks from an op's arguments the tensors that `run` takes.
+        matches: Says whether those have this signature. It aborts the process on a nested tensor.
         left_out: Picks the arguments that must be None, and so equal `nothing`.
         plain: Whether the tensors are ordinary ones, which torch's dispatcher would only pass on.
     """

@@ -79,6 +79,17 @@ def test_matches_a_plain_loop(options, device):
     torch.testing.assert_close(output_and_gradients(layer, layer, x), expected)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("shape", [(16,), (0, 3, 16), (1, 1, 16), (2, 3, 16), (2, 1, 3, 16)])
+def test_inference_reshapes_as_training_does(mode, shape):
+    layer, whole = MoE(16, 8, 4, 2), torch.randn(2, *shape)
+    for x in (whole[1], torch.randn(*shape, 2)[..., 1], torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))):
+        expected = layer(x)
+        with mode():
+            found = layer(x)
+        assert torch.equal(found, expected) and found.is_contiguous() and not found._is_view()
+
+
 def test_padding_gives_zeros_and_its_nans_reach_nothing():
     layer, x, real = make_layer(num_shared_experts=1, expert_bias=True), torch.randn(3, 5, H), MASK.bool()
     x[~real] = torch.nan

@@ -247,3 +247,12 @@ def test_the_layer_keeps_one_copy_of_its_input_and_no_permuted_rows(mask):
     layer, x = moe_hal.MoE(H, WIDTH, E, K, num_shared_experts=1), leaf(T, H, dtype=torch.float32)
     shapes = saved_shapes(lambda: layer(x, mask, return_losses=True), layer.parameters())
     assert [shape for shape in shapes if H in shape] == [(T, H)]
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_matrix_with_one_offset_is_linear(device, transposed):
+    rows = torch.randn(5, 6, requires_grad=True)
+    weight = (torch.randn(6, 3).T if transposed else torch.randn(3, 6)).requires_grad_()
+    results = moe_hal.grouped_gemm(rows, weight, torch.tensor([5]), device=device), rows @ weight.T
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y.square().sum(), (rows, weight))) for y in results])

@@ -137,7 +137,9 @@ def test_aot_inductor(layer, x, tmp_path):
 )
 def test_sparse_and_nested_inputs_are_refused(layer, x, make):
     moe_hal.route(x, 2)
-    for call in (layer, partial(moe_hal.route, top_k=2), moe_hal.z_loss):
+    slots = torch.zeros(16, 64, dtype=torch.int32)
+    moe_hal.combine(x.clone(), slots, x)
+    for call in (layer, partial(moe_hal.route, top_k=2), moe_hal.z_loss, partial(moe_hal.combine, x, slots)):
         with pytest.raises(TypeError, match="must be a dense tensor"):
             call(make(x))
 
