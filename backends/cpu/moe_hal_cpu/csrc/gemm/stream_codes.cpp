@@ -66,9 +66,9 @@ void stream_codes(Workspace& space, int rows, const Strip& strip, const Strip* n
   const int64_t segment_depth = segment_chunks * kChunkDepth, segments = ceil_div(matrix.columns, segment_depth);
   const int64_t segments_per_group = ceil_div(std::min(matrix.block_columns, matrix.columns), segment_depth);
   const Kernels kernels = kernels_for<Math>(matrix, segment_chunks);
-  // If the last segment is whole, words past it are never used, so a square may read on into the next weight row.
+  // If the last segment is whole, words past it are never used, so a square may read on into the next weight rows.
   // Otherwise they are multiplied, and must be zeros.
-  const bool may_overread = segments * segment_depth == matrix.columns && matrix.data.row_stride >= kVectorBytes;
+  const bool may_overread = segments * segment_depth == matrix.columns;
 
   if (!matrix.quantized()) std::fill_n(space.groups.scales, kBatchGroups * kCodeVectors, splat(1));
 
@@ -89,7 +89,7 @@ void stream_codes(Workspace& space, int rows, const Strip& strip, const Strip* n
     const int64_t grid_row = matrix.block_rows == 1 ? ahead_column : 0;
     args.weights = matrix.data.at(column, 0);
     args.next = ahead.data.at(ahead_column, 0);
-    args.readable_bytes = args.stride + (may_overread && columns.end < matrix.rows ? kVectorBytes : 0);
+    args.readable_bytes = args.stride * (1 + (may_overread ? matrix.rows - columns.end : 0));
     args.scales.first = ahead.quantized() ? ahead.scale.at(grid_row, 0) : args.next;
     args.zeros.first = ahead.zeros.at(grid_row, 0);
     for (int64_t first = 0; first < segments; first += kBatchGroups) {
