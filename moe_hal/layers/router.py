@@ -15,7 +15,7 @@ from moe_hal.layers.placement import place
 from moe_hal.layers.shortcuts import member
 from moe_hal.ops.checks import check_count
 from moe_hal.ops.grouped_gemm import grouped_gemm
-from moe_hal.ops.route import check_routing, route
+from moe_hal.ops.route import RENORMALIZE_MUST_BE_GIVEN, check_routing, route
 from moe_hal.options import Groups
 from moe_hal.reference.formulas import sum_dtype
 
@@ -50,10 +50,7 @@ class Router(nn.Module):
         hidden_size, num_experts = check_count("hidden_size", hidden_size), check_count("num_experts", num_experts)
         top_k = check_routing(num_experts, top_k, score, groups)
         if renormalize is None and top_k == 1:
-            raise ValueError(
-                "with top_k=1, renormalize must be given: True makes every routing weight the same, so the router gets "
-                "no gradient from the task. Pass renormalize=False to train it, or True for weights trained that way"
-            )
+            raise ValueError(RENORMALIZE_MUST_BE_GIVEN)
         if not 0 <= bias_update_rate < math.inf:
             raise ValueError(f"bias_update_rate must be a positive number, or 0 for none, but is {bias_update_rate}")
         self.bias_update_rate, self.balanced = bias_update_rate, balanced

@@ -31,12 +31,12 @@ def aux_loss(
     Args:
         probs: [T, E], from `router_probs`.
         tokens_per_expert: [E], in int16, int32, int64, bf16, fp16 or fp32. It gets no gradient.
-        total_tokens: An int or a one-element tensor; T if left out. With padding, pass the number of real tokens,
-            and with counts summed over ranks, the total over ranks.
+        total_tokens: An int or a one-element tensor, for counts that were summed over ranks. Left out, it is the
+            number of real tokens: the rows of `probs` that are not all zero.
         num_experts: E, if the columns hold one run of E for each sequence. The result is the sum over sequences.
     """
     checks.check_tensor("probs", probs, "[T, E]", (None, None))
-    tokens, columns = probs.shape
+    columns = probs.shape[1]
     num_experts = checks.check_count("num_experts", columns if num_experts is None else num_experts)
     if columns % num_experts:
         raise ValueError(f"probs must have a multiple of num_experts ({num_experts}) columns, but has {columns}")
@@ -45,7 +45,7 @@ def aux_loss(
     # The op's factor is a constant of a compiled graph, so the token count stays out of it.
     factor = num_experts * coeff / check_routing(num_experts, top_k)
     loss: Tensor = AUX_LOSS(probs, counts, factor, checks.device_name(device))
-    total = _as_total(tokens if total_tokens is None else total_tokens, loss)
+    total = _as_total(probs.detach().any(1).sum() if total_tokens is None else total_tokens, loss)
     # A negative total can be caught only by waiting for the device, so it shows as NaN.
     return loss * torch.where(total > 0, total.square().reciprocal(), total.sqrt())
 

@@ -13,6 +13,11 @@ from moe_hal.ops.plans import Call, Output
 from moe_hal.options import SCORES, Groups
 from moe_hal.reference import formulas
 
+RENORMALIZE_MUST_BE_GIVEN = (
+    "with top_k=1, renormalize must be given: True makes every routing weight the same, so the router gets no "
+    "gradient from the task. Pass renormalize=False to train it, or True for weights trained that way"
+)
+
 
 class Routing(NamedTuple):
     """Each token's choices, best first: fp32 `weights` and int32 `ids`, both [T, K]."""
@@ -26,7 +31,7 @@ def route(
     top_k: int,
     *,
     score: str = "softmax",
-    renormalize: bool = True,
+    renormalize: bool | None = None,
     bias: Tensor | None = None,
     scale: float = 1.0,
     groups: Groups | None = None,
@@ -40,7 +45,8 @@ def route(
     Args:
         logits: [T, E].
         score: `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`, computed in fp32.
-        renormalize: Divide each token's weights by their sum.
+        renormalize: Divide each token's weights by their sum. It is true if left out, but must be given to train
+            with `top_k=1`.
         bias: [E]. It steers the choice, and is no part of the weights.
         scale: Multiplies the weights last.
         groups: Choose only within the best groups of experts.
@@ -51,6 +57,10 @@ def route(
     if type(top_k) is not int or type(scale) is not float:
         top_k = checks.check_count("top_k", top_k)
         checks.check_factor("scale", scale)
+    if renormalize is None:
+        if top_k == 1 and torch.is_grad_enabled() and getattr(logits, "requires_grad", False):
+            raise ValueError(RENORMALIZE_MUST_BE_GIVEN)
+        renormalize = True
     if bias is not None and getattr(bias, "requires_grad", False):
         bias = bias.detach()
     if balanced:

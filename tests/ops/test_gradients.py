@@ -256,3 +256,11 @@ def test_one_matrix_with_one_offset_is_linear(device, transposed):
     weight = (torch.randn(6, 3).T if transposed else torch.randn(3, 6)).requires_grad_()
     results = moe_hal.grouped_gemm(rows, weight, torch.tensor([5]), device=device), rows @ weight.T
     torch.testing.assert_close(*[(y, torch.autograd.grad(y.square().sum(), (rows, weight))) for y in results])
+
+
+def test_top_1_routing_that_would_get_no_gradient_must_be_asked_for():
+    logits = torch.randn(3, 4, requires_grad=True)
+    with pytest.raises(ValueError, match="renormalize must be given"):
+        moe_hal.route(logits, 1)
+    assert moe_hal.route(logits.detach(), 1).weights.eq(1).all()
+    assert torch.autograd.grad(moe_hal.route(logits, 1, renormalize=False).weights.sum(), logits)[0].all()

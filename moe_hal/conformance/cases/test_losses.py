@@ -76,6 +76,11 @@ def test_aux_loss_with_counts_from_other_ranks(subject: Subject, total: int | Te
     assert_near(subject.run(aux_loss, **arguments, coeff=3.0, total_tokens=total), 0.75)
 
 
+def test_aux_loss_leaves_padding_out_of_its_total(subject: Subject) -> None:
+    probs = torch.tensor([[0.5, 0.5], [0, 0], [0.5, 0.5]])
+    assert_near(subject.run(aux_loss, probs=probs, tokens_per_expert=ints([1, 1]), top_k=1), 1.0)
+
+
 def test_aux_loss_sums_over_sequences(subject: Subject) -> None:
     """The first sequence is balanced and gives 1. The second sends all to one expert and gives 2."""
     probs = torch.tensor([[0.5, 0.5, 1, 0]] * 2)
