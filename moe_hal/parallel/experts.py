@@ -1,6 +1,6 @@
 """One rank's share of a layer's experts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from moe_hal.layers.expert_weights import BIASES, WEIGHTS, ExpertWeights
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.steps import reconnect_notes
-from moe_hal.layers.weight_slots import AnyWeight
+from moe_hal.layers.weight_slots import AnyWeight, WeightSlot
 from moe_hal.ops import checks
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
@@ -133,16 +133,23 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         if self.splits_width:
             raise ValueError(f"the scales decide where the width is cut, so call {action} before shard_experts")
 
-    def _choose_parts(self, weights: dict[str, AnyWeight]) -> dict[str, AnyWeight]:
+    def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
+        if forms := super().check_loadable(state_dict, prefix):
+            self._cut_for({slot.name: form for slot, form in forms.items()})
+        return forms
+
+    def _cut_for(self, weights: dict[str, AnyWeight]) -> tuple[cuts.LayerCut, AnyWeight]:
+        """The cut, and `w13` in the form that it applies to."""
         if len(weights) < len(WEIGHTS):
             raise ValueError("w13 and w2 are cut together, so a quantised layer needs both to load")
-        w13, w2 = weights["w13"], weights["w2"]
-        if self.splits_width:
-            w13 = cuts.sliceable(w13, self.activation)
-            self.cut = cuts.cut_width(w13, w2, self.activation, self.ranks.size)
-        else:
-            self.cut = cuts.cut_experts(cuts.chunk_sizes(self.num_experts, self.ranks.size))
-        return {"w13": self.cut.w13.part(w13, self.ranks.rank), "w2": self.cut.w2.part(w2, self.ranks.rank)}
+        if not self.splits_width:
+            return cuts.cut_experts(cuts.chunk_sizes(self.num_experts, self.ranks.size)), weights["w13"]
+        w13 = cuts.sliceable(weights["w13"], self.activation)
+        return cuts.cut_width(w13, weights["w2"], self.activation, self.ranks.size), w13
+
+    def _choose_parts(self, weights: dict[str, AnyWeight]) -> dict[str, AnyWeight]:
+        self.cut, w13 = self._cut_for(weights)
+        return {"w13": self.cut.w13.part(w13, self.ranks.rank), "w2": self.cut.w2.part(weights["w2"], self.ranks.rank)}
 
     def _hold(self, weights: dict[str, AnyWeight]) -> None:
         def placed(weight: AnyWeight) -> AnyWeight:
@@ -202,7 +209,8 @@ class ShardedExperts(ExpertWeights, Unwrappable):
             key = prefix + name
             if key in state_dict:
                 checks.check_shape(key, state_dict[key].shape, "of the whole layer's", cut.resized(part.shape, None))
-                mine = from_saved(state_dict[key].detach(), cut, self.mesh)
+                with torch.inference_mode(False):  # As for `_apply`.
+                    mine = from_saved(state_dict[key].detach(), cut, self.mesh)
                 state_dict[key] = mine if "." in name else self._as_held(name, mine)
                 forget_writes(self.check_tokens.state)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)

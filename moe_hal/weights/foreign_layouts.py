@@ -112,7 +112,13 @@ def _compressed_tensors(config: Config) -> list[Layout]:
     if config["format"] == "float-quantized":
         return _fp8({"weight_block_size": shared("block_structure")})
     converter = partial(convert.from_compressed_tensors, group_size=shared("group_size"))
-    return [Layout(converter, ("_packed", "_scale", "_shape"), ("_zero_point", "_g_idx"), plain="")]
+
+    def checked(packed: Tensor, scale: Tensor, shape: Tensor, zeros: Tensor | None, g_idx: Tensor | None) -> Any:
+        if zeros is None and shared("symmetric") is False:
+            raise ValueError("its zero points are missing, though the config says that the scheme is asymmetric")
+        return converter(packed, scale, shape, zeros, g_idx)
+
+    return [Layout(checked, ("_packed", "_scale", "_shape"), ("_zero_point", "_g_idx"), plain="")]
 
 
 def _require(library: str, setting: str, found: object, *accepted: object) -> None:

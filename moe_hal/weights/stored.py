@@ -100,6 +100,13 @@ class StoredWeight(nn.Module):
         if not layout.is_inference():
             self._layout_id, self._layout_changes = id(layout), layout._version
 
+    def _follow_casts(self) -> None:
+        """FSDP's `buffer_dtype` casts the scales behind `_apply`. What is saved must say so, or it would not load."""
+        unchanged = id(self.layout) == self._layout_id and self.layout._version == self._layout_changes
+        if unchanged and layout_of(weight := self.unwrap()) != self._layout:
+            self._describe(weight)
+            self._renew_layout()
+
     def _read_own(self) -> QuantizedWeight:
         return read_stored({part: tensor for part, tensor in self._buffers.items() if tensor is not None}, "weight")
 
@@ -128,6 +135,8 @@ class StoredWeight(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if not keep_vars:  # As a tracer asks for them.
+            self._follow_casts()
         guard_loads_into(self)
         # Kernels take any strides, but safetensors does not.
         destination.update({prefix + part: t.contiguous() for part, t in self._buffers.items() if t is not None})
@@ -144,6 +153,10 @@ class StoredWeight(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
         if entries:  # So that the next forward, which a graph may be capturing, need not read the layout.
             self._layout_id, self._layout_changes = id(self.layout), self.layout._version
+
+    def __getstate__(self) -> Any:
+        self._follow_casts()
+        return super().__getstate__()  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

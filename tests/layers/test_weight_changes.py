@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from weight_wrappers import PARAMETRIZATIONS, assert_holds, snapshot
 
 from moe_hal import Fp8Weight, Int4Weight, MoE, quantize
+from moe_hal.parallel import AllReduce, shard_experts
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -259,6 +260,22 @@ def test_buffers_that_were_overwritten_with_another_form_do_not_run():
         module(X)
     module.load_state_dict(other.state_dict())
     assert torch.equal(module(X), other(X))
+
+
+@pytest.mark.parametrize("way", ["state_dict", "copy"])
+def test_scales_that_were_cast_behind_the_layer_s_back_still_load(way):
+    module, fresh = layer("fp8 in 32s"), layer()
+    module.experts.w2.scale.data = module.experts.w2.scale.bfloat16()
+    fresh.load_state_dict((module if way == "state_dict" else copy.deepcopy(module)).state_dict())
+    assert torch.equal(fresh(X), module(X))
+
+
+@on_ranks(2)
+def test_a_form_that_cannot_be_cut_leaves_the_sharded_layer_as_it_was():
+    module = shard_experts(layer(), world_mesh(), AllReduce("width"))
+    with pytest.raises(ValueError, match="cannot be cut for 2 ranks"):
+        module.load_state_dict(layer("fp8 in 32s", 1).state_dict())
+    torch.testing.assert_close(module(X), layer()(X))
 
 
 def test_functional_call_takes_the_form_that_it_is_given():

@@ -10,12 +10,21 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from transformers.utils import CONFIG_NAME
 
+_STAGING = "saving-"
+
+
+def staging_folder(folder: Path) -> TemporaryDirectory[str]:
+    """It lies inside `folder`, which may be a file system of its own."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return TemporaryDirectory(prefix=f".{_STAGING}", dir=folder)
+
 
 def move_checkpoint(staged: Path, folder: Path, variant: str | None, *, config_first: bool) -> None:
-    """Moves every file of `staged`, which is on the same file system, into `folder`, and removes the old weights.
+    """Moves every file of a `staging_folder` into `folder`, and removes the old weights.
 
     Args:
         config_first: Whether the new config also reads the old weights, rather than the old config the new ones.
@@ -78,7 +87,8 @@ def _shards_in(index: Path) -> set[str]:
 
 def _shards_named_for(folder: Path, variant: str | None) -> set[str]:
     stem = re.escape(_entry_points(variant)[0].removesuffix(".safetensors"))
-    return {file.name for file in folder.iterdir() if re.fullmatch(rf"{stem}-\d+-of-\d+\.safetensors", file.name)}
+    pattern = rf"({_STAGING}\w+-)?{stem}-\d+-of-\d+\.safetensors"  # A save that was killed may have left some waiting.
+    return {file.name for file in folder.iterdir() if re.fullmatch(pattern, file.name)}
 
 
 def _write_index(index: Path, places: dict[str, str], destination: Path) -> None:

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.utils import CONFIG_NAME
 
-from moe_hal.integrations.transformers.folders import has_other_weights, move_checkpoint
+from moe_hal.integrations.transformers.folders import has_other_weights, move_checkpoint, staging_folder
 from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
 from moe_hal.integrations.transformers.model_config import QUANT_METHOD, names_moe_hal
 from moe_hal.layers.weight_loading import read_quantized
@@ -46,8 +45,7 @@ def save(write: Callable[..., None], model: Any, save_directory: Any, **options:
         options.setdefault("repo_id", folder.name)
     labelled = quantized or (_is_labelled(folder) and has_other_weights(folder, options.get("variant")))
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".saving-", dir=folder) as staged:
+    with staging_folder(folder) as staged:
         settings = vars(model.config).get("quantization_config")
         try:
             if labelled or names_moe_hal(settings):

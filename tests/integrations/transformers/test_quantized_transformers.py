@@ -7,7 +7,15 @@ import weakref
 
 import pytest
 import torch
-from quantized_checkpoints import LAYOUTS, edit_config, read_shards, sizes, write_checkpoint, write_shards
+from quantized_checkpoints import (
+    LAYOUTS,
+    compressed_tensors,
+    edit_config,
+    read_shards,
+    sizes,
+    write_checkpoint,
+    write_shards,
+)
 from tiny_models import FAMILIES, tiny_model, token_ids
 from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig
 
@@ -243,4 +251,14 @@ def test_an_incomplete_checkpoint_is_refused(dropped, message, tmp_path):
     folder, _ = write_checkpoint(tmp_path, "qwen3_moe", "block-fp8")
     write_shards(folder, {key: tensor for key, tensor in read_shards(folder).items() if dropped not in key})
     with pytest.raises(ValueError, match=message):
+        load_quantized(folder)
+
+
+def test_an_asymmetric_checkpoint_that_lacks_zero_points_is_refused(tmp_path):
+    folder, _ = write_checkpoint(tmp_path, "qwen3_moe", "packed-int4")
+    scheme = {"type": "int", "num_bits": 4, "group_size": 32, "symmetric": False}
+    edit_config(folder, quantization_config=compressed_tensors("pack-quantized", **scheme))
+    lost = "model.layers.1.mlp.experts.3.up_proj.weight_zero_point"
+    write_shards(folder, {key: tensor for key, tensor in read_shards(folder).items() if key != lost})
+    with pytest.raises(ValueError, match=r"experts\.3\.up_proj\.weight: its zero points are missing"):
         load_quantized(folder)

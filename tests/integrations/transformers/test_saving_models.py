@@ -135,6 +135,8 @@ def test_the_folder_loads_wherever_a_save_is_killed_or_fails(old, new, old_size,
                 break
         assert held_in(killed, first.state_dict(), second.state_dict())
         assert held_in(folder, first.state_dict(), second.state_dict())
+        model_in("fp8").save_pretrained(killed)
+        assert [file.name for file in killed.glob("*.safetensors*")] == ["model.safetensors"]
     assert failing > 2
     assert held_in(folder, second.state_dict())
 
