@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moe_hal.backend import selection
 from moe_hal.backend.discovery import emulation_setting
-from moe_hal.ops.plans import Arguments, Call, Plan, PlanCache, picker
+from moe_hal.ops.plans import Arguments, Call, Plan, PlanCache
 from moe_hal.storage import check_storage, is_plain
 
 _is_nested = attrgetter("is_nested")
@@ -59,7 +59,6 @@ class Op:
         self._names = [argument.name for argument in declared]
         self._defaults = tuple(argument.default_value for argument in declared)
         self._lists = [place for place, argument in enumerate(declared) if "List" in str(argument.type)]
-        self._options = picker([place for place, argument in enumerate(declared) if "Tensor" not in str(argument.type)])
         LIBRARY.impl(name, self._body, "CompositeExplicitAutograd")
         torch.library.register_fake(self.torch_op, self._fake, lib=LIBRARY)
         if flops is not None:
@@ -113,15 +112,15 @@ class Op:
         """The plan for these arguments and its inputs. To run `directly`, none serves what only torch can unwrap."""
         key: Hashable = None
         try:
-            options = self._options(arguments)
-            key = arguments[0].numel(), options, get_num_threads(), emulation_setting(), selection.generation
+            key = arguments[0].numel(), get_num_threads(), emulation_setting(), selection.generation
             for plan in self.plans.get(key, ()):
-                try:
-                    nested = any(map(_is_nested, inputs := plan.inputs(arguments)))
-                except AttributeError:  # This call leaves out a tensor that the plan has.
-                    continue
-                if not nested and plan.matches(*inputs) and plan.left_out(arguments) == plan.nothing:
-                    return plan, inputs
+                if plan.others(arguments) == plan.options:
+                    inputs = plan.inputs(arguments)
+                    try:
+                        if not any(map(_is_nested, inputs)) and plan.matches(*inputs):
+                            return plan, inputs
+                    except AttributeError:  # This call leaves out a tensor that the plan has.
+                        continue
         except (AttributeError, TypeError, ValueError, RuntimeError):  # A bad argument, which the validator will name.
             key = None
         if directly and (_is_tracing() or torch._C._are_functorch_transforms_active()):

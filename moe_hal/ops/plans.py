@@ -27,7 +27,7 @@ from moe_hal.storage import extent, is_plain, refuse_storage
 
 Arguments = tuple[Any, ...]
 
-# For each op: how many sets of options and first sizes are kept, and how many plans under each.
+# For each op: for how many sizes of its first tensor plans are kept, and how many for each.
 MOST_KEYS, MOST_PLANS_A_KEY = 512, 32
 
 _REFERENCE = Dispatcher("reference", KERNELS)
@@ -77,7 +77,7 @@ class Plan:
     Attributes:
         inputs: Picks from an op's arguments the tensors that `run` takes.
         matches: Says whether those have this signature. It aborts the process on a nested tensor.
-        left_out: Picks the arguments that must be None, and so equal `nothing`.
+        others: Picks the rest of the arguments, which must equal `options`.
         plain: Whether the tensors are ordinary ones, which torch's dispatcher would only pass on.
     """
 
@@ -87,12 +87,12 @@ class Plan:
         outputs = [leaf for leaf in wanted if isinstance(leaf, Output)]
         places = [_place_of(tensor, given) for tensor in tensors]
 
-        self.inputs = picker(places)
-        left_out = [place for place, each in enumerate(given) if each is None]
-        self.left_out, self.nothing = picker(left_out), (None,) * len(left_out)
+        self.inputs = _picker(places)
+        self.others = _picker([place for place in range(len(given)) if place not in places])
+        self.options = self.others(given)
         self.matches = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        # A tensor that is passed twice leaves it open which argument is which.
-        self.reusable = len(set(places)) == len(places)
+        # A tensor among the options was passed twice, or as a number. It could change, and must not be kept alive.
+        self.reusable = not any(isinstance(option, Tensor) for option in self.options)
         self.plain = all(map(is_plain, tensors))
         self.requires_grad = any(tensor.requires_grad for tensor in tensors)
         self._extents = [
@@ -169,10 +169,9 @@ class PlanCache(dict[Hashable, tuple[Plan, ...]]):
                 del self[next(iter(self))]
 
 
-def picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
-    """Like `itemgetter`, but it gives a tuple for one place, or none, too."""
-    start = places[0] if places else 0
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(start, start + len(places)))
+def _picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
+    """Like `itemgetter`, but it gives a tuple for one place too."""
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
 
 
 def _kernels_for(requested: str, first: Tensor) -> Dispatcher:

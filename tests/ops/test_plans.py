@@ -242,3 +242,10 @@ def test_memory_is_flat_over_thousands_of_token_counts():
     finally:
         tracemalloc.stop()
     assert len(ROUTE.plans) == plans.MOST_KEYS and late < 1.1 * early
+
+
+def test_an_option_that_is_a_tensor_and_changes():
+    logits, renormalize = torch.randn(3, E), torch.tensor(True)
+    for value in (True, False, True):
+        found = moe_hal.route(logits, 2, renormalize=renormalize.fill_(value))
+        assert_close(found, moe_hal.route(logits, 2, renormalize=value, device="reference"))
