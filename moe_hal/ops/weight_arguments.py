@@ -49,7 +49,7 @@ def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Te
     if format not in FORMAT_TYPES:
         raise ValueError(f"{name} has the format {format!r}, which this release lacks; upgrade moe-hal")
     try:
-        quantized = FORMAT_TYPES[format].from_parts(data, scale, zeros, blocks if data.numel() else (0, 0, 1))
+        quantized = FORMAT_TYPES[format].from_parts(data, scale, zeros, blocks, check=data.numel() > 0)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
     checks.check_shape(name, quantized.shape, legend, sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +39,8 @@ class StoredWeight(nn.Module):
     layout: Tensor
     float_type = torch.float32
     trainable = True
+    # A second tensor on the scales' memory, which outlives a cast of the first.
+    _uncast_scale: tuple[Tensor, ...] = ()
 
     def __init__(
         self, weight: QuantizedWeight, float_type: torch.dtype = torch.float32, trainable: bool = True
@@ -62,7 +64,25 @@ class StoredWeight(nn.Module):
             self._follow_layout(buffers["layout"])
         elif torch.compiler.is_exporting():
             self._assert_layout(buffers["layout"])
-        return self._type.from_parts(buffers["codes"], buffers["scale"], buffers["zeros"], self._blocks, check=False)
+        scale = buffers["scale"] if buffers["scale"].dtype is self._scale_type else self._undo_cast(buffers["scale"])
+        return self._type.from_parts(buffers["codes"], scale, buffers["zeros"], self._blocks, check=False)
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
+        # FSDP and others cast buffers without telling their module, but come through here to find them.
+        if not torch.compiler.is_compiling() and self.scale.dtype is self._scale_type:
+            self._uncast_scale = (self.scale.detach(),) if is_plain(self.scale) else ()
+        yield from super().named_modules(*arguments, **options)
+
+    def _undo_cast(self, cast: Tensor) -> Tensor:
+        if not self._uncast_scale or self._uncast_scale[0].shape != cast.shape:
+            return cast
+        uncast = self._uncast_scale[0].to(cast.device)
+        if torch.compiler.is_compiling():
+            return torch.where((uncast.to(cast.dtype) == cast).all(), uncast, cast)
+        if not torch.equal(uncast.to(cast.dtype), cast):  # These are other scales.
+            return cast
+        self._buffers["scale"] = uncast
+        return uncast
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The [E, out, in] values, for a parameter."""
@@ -72,6 +92,7 @@ class StoredWeight(nn.Module):
 
     def has_form_of(self, weight: QuantizedWeight) -> bool:
         """Whether `weight`'s tensors can be copied into these unchanged."""
+        self._follow_casts()
         mine = {part: (t.shape, t.dtype) for part, t in self._buffers.items() if t is not None and part != "layout"}
         theirs = {part: (t.shape, t.dtype) for part, t in tensors_of(weight).items()}
         return mine == theirs and self._layout == layout_of(weight)
@@ -80,6 +101,7 @@ class StoredWeight(nn.Module):
         """Forward reads these copies, since reading a tensor would wait for the device."""
         self.format, self.shape = weight.format, weight.shape
         self._type, self._blocks, self._layout = type(weight), weight.blocks, layout_of(weight)
+        self._scale_type, self._uncast_scale = weight.tensors()["scale"].dtype, ()
 
     @torch.inference_mode(False)  # An inference tensor does not count its changes.
     def _renew_layout(self) -> None:
@@ -101,7 +123,7 @@ class StoredWeight(nn.Module):
             self._layout_id, self._layout_changes = id(layout), layout._version
 
     def _follow_casts(self) -> None:
-        """FSDP's `buffer_dtype` casts the scales behind `_apply`. What is saved must say so, or it would not load."""
+        """Scales of another type may have been put in. What is saved must say so, or it would not load."""
         unchanged = id(self.layout) == self._layout_id and self.layout._version == self._layout_changes
         if unchanged and layout_of(weight := self.unwrap()) != self._layout:
             self._describe(weight)
@@ -125,7 +147,8 @@ class StoredWeight(nn.Module):
                 return tensor
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
-        self._follow_layout(self.layout)
+        self.unwrap()  # It notices loads and undoes casts.
+        self._uncast_scale = ()
         self.float_type = fn(torch.empty(0, dtype=self.float_type, device=self.device)).dtype
         for part, tensor in self._buffers.items():
             if tensor is not None and part != "layout":
@@ -151,15 +174,17 @@ class StoredWeight(nn.Module):
             with torch.inference_mode(False):
                 state_dict[f"{prefix}layout"] = torch.tensor(self._layout, device=entries["codes"].device)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+        self._uncast_scale = ()
         if entries:  # So that the next forward, which a graph may be capturing, need not read the layout.
             self._layout_id, self._layout_changes = id(self.layout), self.layout._version
 
     def __getstate__(self) -> Any:
         self._follow_casts()
-        return super().__getstate__()  # type: ignore[no-untyped-call]
+        return super().__getstate__() | {"_uncast_scale": ()}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._scale_type = self.scale.dtype
         if is_plain(self.layout):
             self._describe(self._read_own())
         self._renew_layout()

@@ -237,6 +237,36 @@ def test_a_cast_of_the_buffers_is_undone(cast, then):
     check_bias_moves(layer, layer)
 
 
+@pytest.mark.parametrize("cast", ["in place", "by assignment"])
+@pytest.mark.parametrize("then", ["run", "compile", "copy", "save", "move"])
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_a_cast_of_the_scales_is_undone(cast, then, format):
+    layer, x = MoE(32, 32, E, K), torch.randn(3, 32)
+    layer.experts.w2.data *= 1e-4  # Scales that fp16 cannot hold.
+    layer.experts.quantize(format)
+    expected, state = layer(x), copy.deepcopy(layer.state_dict())
+    for name, buffer in list(layer.named_buffers()):
+        if buffer.is_floating_point() and cast == "in place":
+            buffer.data = buffer.half()
+        elif buffer.is_floating_point():
+            layer.get_submodule(name.removesuffix(".scale")).scale = buffer.half()
+    if then == "compile":
+        torch.compiler.reset()
+        layer.compile(fullgraph=True, backend="eager")
+    if then == "save":
+        assert_close(layer.state_dict(), state, rtol=0, atol=0)
+    layer = copy.deepcopy(layer) if then == "copy" else layer.share_memory() if then == "move" else layer
+    assert torch.equal(layer(x), expected)
+
+
+@on_ranks(2)
+def test_scales_keep_their_type_under_fsdp1():
+    layer, x = MoE(32, 32, E, K), torch.randn(3, 32)
+    layer.experts.quantize("fp8")
+    expected = layer(x)
+    assert torch.equal(fsdp1(layer, mixed_precision=MixedPrecision(buffer_dtype=BF16))(x), expected)
+
+
 def test_a_value_written_after_a_cast_is_kept():
     layer = make_layer()
     (buffer,) = layer.buffers()
