@@ -18,6 +18,7 @@ from moe_hal.ops.grouped_gemm import grouped_gemm
 from moe_hal.ops.route import RENORMALIZE_MUST_BE_GIVEN, check_routing, route
 from moe_hal.options import Groups
 from moe_hal.reference.formulas import sum_dtype
+from moe_hal.storage import is_traced
 
 
 class Router(nn.Module):
@@ -132,7 +133,7 @@ class Router(nn.Module):
         yield from super().named_modules(*arguments, **options)
 
     def _remember_bias(self) -> None:
-        if not torch.compiler.is_compiling() and type(bias := self.bias) is Tensor:
+        if not torch.compiler.is_compiling() and type(bias := self.bias) is Tensor and not is_traced():
             self._uncast_bias = bias, bias.detach()
 
     def _undo_cast(self, cast: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ from moe_hal.parallel.agreement import fingerprint
 
 Groups = list[distributed.ProcessGroup]
 
+# On a gradient that `Summed` has emptied, its version then. `autograd.grad` adds nothing, and leaves it so.
+_EMPTIED_AT = "_moe_hal_emptied_at"
+
 
 class Summed(Note):
     """This parameter's gradient is the sum, on all ranks.
@@ -23,12 +26,15 @@ class Summed(Note):
     def __call__(self, _: object = None) -> None:
         self.remove()
         if not self.keeps and self.parameter.grad is not None:
-            local(self.parameter.grad).zero_()
+            setattr(self.parameter.grad, _EMPTIED_AT, local(self.parameter.grad).zero_()._version)
 
 
 def is_partial(parameter: Tensor) -> bool:
-    """Zeros need no sum. Torch's `get_state_dict` takes a step with them."""
-    return parameter.grad is not None and not Summed.on(parameter) and bool(local(parameter.grad).any())
+    """Zeros need no sum, unless they stand in for one. Torch's `get_state_dict` takes a step with them."""
+    if parameter.grad is None or Summed.on(parameter):
+        return False
+    grad = local(parameter.grad)
+    return getattr(parameter.grad, _EMPTIED_AT, None) == grad._version or bool(grad.any())
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class CacheContents:
     batch: Batch
     sequences: Prefix
     keys: Callable[[], Tensor | None] = lambda: None
-    version: int | None = None
+    version: object = None
 
     @property
     def owns_batch(self) -> bool:
@@ -114,5 +114,11 @@ def _watched_layer(cache: Any) -> Any:
     return next((layer for layer in layers if isinstance(getattr(layer, "keys", None), Tensor)), layers[0])
 
 
-def _version(keys: object) -> int | None:
-    return keys._version if isinstance(keys, Tensor) and not keys.is_inference() else None
+def _version(keys: object) -> object:
+    """A value that changes when `keys` is written to."""
+    if not isinstance(keys, Tensor):
+        return None
+    if not keys.is_inference():
+        return keys._version
+    # An inference tensor counts no changes. A few features of every token tell the sequences apart.
+    return keys[:, :1, ..., :4].sum(-2, dtype=torch.float32).nan_to_num().tolist() if keys.ndim == 4 else None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_hal.storage import is_plain
+from moe_hal.storage import is_plain, is_traced
 from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored_form import (
@@ -69,7 +69,7 @@ class StoredWeight(nn.Module):
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
         # FSDP and others cast buffers without telling their module, but come through here to find them.
-        if not torch.compiler.is_compiling() and self.scale.dtype is self._scale_type:
+        if not is_traced() and self.scale.dtype is self._scale_type:
             self._uncast_scale = (self.scale.detach(),) if is_plain(self.scale) else ()
         yield from super().named_modules(*arguments, **options)
 

@@ -1,5 +1,6 @@
 """What watches, counts or transforms torch's ops works on ours, or is refused in plain words."""
 
+import pickle
 from functools import partial
 
 import pytest
@@ -114,6 +115,16 @@ def test_export_with_an_unbounded_dimension(x, strict, options):
     for tokens in (1, 5, 300):
         x = torch.randn(tokens, 64)
         assert torch.equal(program(x), layer(x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exporting_leaves_nothing_in_the_layer(x, strict):
+    layer = moe_hal.MoE(64, 32, 8, 2, router_bias=True)
+    layer.experts.quantize("fp8")
+    expected = layer(x)
+    torch.export.export(layer, (x,), strict=strict)
+    layer.experts.w2.scale.data = layer.experts.w2.scale.half()
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), expected)
 
 
 def test_aot_inductor(layer, x, tmp_path):

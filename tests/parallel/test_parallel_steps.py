@@ -136,6 +136,21 @@ def test_an_optimiser_made_before_sharding_refuses_to_step(plan, quantized_betwe
 
 
 @on_ranks(2)
+def test_a_pass_that_adds_nothing_after_the_sum_asks_every_rank_for_another():
+    plain = Model()
+    sharded = sharded_copy(plain, "all_to_all")
+    optimizer = torch.optim.SGD(parameter_groups(sharded), 0.1)
+    backward_on_both(plain, sharded)
+    sum_gradients(sharded)
+    torch.autograd.grad(sharded(torch.randn(2, H)), sharded.layer.router.weight)
+    with pytest.raises(RuntimeError, match="only one rank's part"):
+        optimizer.step()
+    sum_gradients(sharded)
+    assert_same_gradients(plain, sharded)
+    optimizer.step()
+
+
+@on_ranks(2)
 def test_all_refuse_to_shard_when_one_has_gradients():
     model = Model()
     if distributed.get_rank():

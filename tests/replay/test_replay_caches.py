@@ -118,9 +118,10 @@ def swap_in_place(cache):
         (lambda cache: cache.batch_select_indices(torch.tensor([1])), 1, "began with 2 sequences"),
     ],
 )
-def test_a_change_that_would_lose_track_of_routes_is_refused(change, sequences, message):
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_change_that_would_lose_track_of_routes_is_refused(change, sequences, message, inference):
     model, prompt = tiny_model("qwen3_moe"), token_ids(2, 4)
-    with record_routes(model) as recording:
+    with record_routes(model) as recording, torch.inference_mode() if inference else torch.no_grad():
         cache = model(prompt, use_cache=True).cache
         change(cache)
         with pytest.raises(ValueError, match=message):
