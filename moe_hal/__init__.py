@@ -4,6 +4,9 @@ Shapes throughout: T tokens, E experts, K choices per token, H hidden width, I e
 A route is the flat index t·K + k.
 """
 
+from torch.utils import _pytree
+
+from moe_hal import version1_pickles
 from moe_hal.backend.selection import Backend, BackendStatus, get_backend, list_backends
 from moe_hal.errors import BackendUnavailableError
 from moe_hal.layers.balancing import rebalance
@@ -24,6 +27,10 @@ from moe_hal.replay import Recording, record_routes, replay_routes
 from moe_hal.weights import convert
 from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
 from moe_hal.weights.quantize import quantize
+
+version1_pickles.register()
+for _result in (Alignment, MoEOutput, Permuted, Routing):  # So that an exported program which returns one can be saved.
+    _pytree._register_namedtuple(_result, serialized_type_name=f"moe_hal.{_result.__name__}")
 
 __all__ = [
     "Activation",

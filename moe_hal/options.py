@@ -28,6 +28,8 @@ class Groups:
         for name, value in (("count", self.count), ("keep", self.keep), ("best", self.best)):
             if not isinstance(value, (int, Integral)):
                 raise TypeError(f"Groups: {name} must be an int, but is {type(value).__name__}")
+            if type(value) is not int:  # NumPy's, which a compiler takes for a tensor.
+                object.__setattr__(self, name, int(value))
         if not 1 <= self.keep <= self.count:
             raise ValueError(f"Groups: keep must be from 1 to count ({self.count}), but is {self.keep}")
         if self.best < 1:
@@ -57,13 +59,16 @@ class Activation:
     def __post_init__(self) -> None:
         if self.kind not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {ACTIVATIONS}, but is {self.kind!r}")
+        for name, value in (("clamp", self.clamp), ("alpha", self.alpha), ("beta", self.beta)):
+            if type(value) not in (float, int) and (value is not None or name != "clamp"):
+                if not isinstance(value, Real):
+                    raise TypeError(f"Activation: {name} must be a number, but is {type(value).__name__}")
+                object.__setattr__(self, name, float(value))
         if self.clamp is not None and not self.clamp > 0:
             raise ValueError(f"Activation: clamp must be positive, or None for no limit, but is {self.clamp}")
         if not self.gated and (self.clamp is not None or self.interleaved):
             raise ValueError(f"Activation: {self.kind!r} has no gate, so leave out clamp and interleaved")
         for name, value in (("alpha", self.alpha), ("beta", self.beta)):
-            if not isinstance(value, (float, int, Real)):
-                raise TypeError(f"Activation: {name} must be a number, but is {type(value).__name__}")
             if not abs(value) <= _FP32_MAX:
                 raise ValueError(f"Activation: {name} must be finite in fp32, but is {value}")
         if self.kind != "gpt_oss" and self._sets_alpha_or_beta():

@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-_NOT_IN_MEMORY = ("Python", "Negative", "ZeroTensor", "Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper")
+_NOT_IN_MEMORY = ("Python", "ZeroTensor", "Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper")
 _NOT_IN_MEMORY_KEYS = tuple(torch._C._dispatch_key_parse(name) for name in _NOT_IN_MEMORY)
 
 
@@ -25,7 +25,7 @@ def extent(tensor: Tensor) -> int:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether torch would hand this tensor to an op as it is, with no subclass or wrapper taking part."""
-    return type(tensor) in (Tensor, nn.Parameter) and extent(tensor) > 0
+    return type(tensor) in (Tensor, nn.Parameter) and extent(tensor) > 0 and not tensor.is_neg()
 
 
 def is_traced() -> bool:

@@ -64,6 +64,11 @@ def test_saved_models(name, format, load):
     assert_gives(name, model(EXPECTED["tokens"]).logits)
 
 
+def test_pickled_results():
+    recording, routes, tuples, fields = torch.load(FOLDER / "results.pickle", weights_only=False)
+    torch.testing.assert_close((recording.routes, [each._asdict() for each in tuples]), (routes, fields))
+
+
 def test_recorded_routes():
     layer, model = layer_of(state_of("float")), load_quantized(FOLDER / "model-int4-zeros")
     with replay_routes(layer, torch.load(FOLDER / "routes-layer.pt")):

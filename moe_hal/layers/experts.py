@@ -59,6 +59,10 @@ class Experts(ExpertWeights):
         y: Tensor = run(x, w13, w2, weights, ids, activation=activation, b13=self.b13, b2=self.b2, device=self.backend)
         return y
 
+    def extra_repr(self) -> str:
+        described = super().extra_repr()
+        return described.removesuffix(f", {self.activation}") if "custom_gate" in self._modules else described
+
     def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
         check_shares(self, state_dict, prefix)
         return super().check_loadable(state_dict, prefix)

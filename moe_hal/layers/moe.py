@@ -11,7 +11,7 @@ from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.losses import MoEOutput, with_losses
 from moe_hal.layers.router import Router, router_in
-from moe_hal.layers.shortcuts import alias, may_alias, member
+from moe_hal.layers.shortcuts import alias, is_unseen, member
 from moe_hal.layers.weight_loading import saved_path
 from moe_hal.ops import checks
 from moe_hal.ops.counting import count_in_backward
@@ -129,8 +129,12 @@ class MoE(nn.Module):
             ids = replayed
         if ids is not None:
             ids = _reshaped("ids", ids, -1, ids.shape[-1])
-        if aliasing := len(shape) != 2 and may_alias(x):
-            tokens = alias(x, (x.numel() // shape[-1], shape[-1]), (shape[-1], 1))
+        router, experts = member(self, "router"), member(self, "experts")
+        # When it decodes, views and module calls would be a sixth of a small layer's time.
+        ours = type(router) is Router and type(experts) is Experts and self.shared is None
+        if unseen := ours and is_unseen(x, router, experts):
+            router, experts = router.forward, experts.forward
+            tokens = x if len(shape) == 2 else alias(x, (x.numel() // shape[-1], shape[-1]), (shape[-1], 1))
         else:
             tokens = x if len(shape) == 2 else _reshaped("x", x, -1, self.hidden_size)
         if mask is not None:
@@ -141,20 +145,21 @@ class MoE(nn.Module):
                 # Attention can leave NaN in padding, and 0 · NaN would reach the router's weight gradient.
                 tokens = torch.where(mask[:, None], tokens, 0)
 
-        logits, weights, chosen = member(self, "router")(tokens, mask, ids)
+        logits, weights, chosen = router(tokens, mask, ids)
         if self.record is not None:
             self.record(chosen.view(*x.shape[:-1], chosen.shape[1]))
         if self.training and weights.requires_grad:
             weights = count_in_backward(weights, chosen, self.load)
-        y: Tensor = member(self, "experts")(tokens, weights, chosen)
+        y: Tensor = experts(tokens, weights, chosen)
         if self.training and y.requires_grad and not weights.requires_grad:  # Only the experts are being trained.
             y = count_in_backward(y, chosen, self.load)
         if self.shared is not None:
             # Expert 0 for every real token, and -1 for padding.
             y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
-        # A hook on the experts may have given anything.
-        aliasing = aliasing and type(y) is Tensor and y.is_contiguous() and y.numel() == x.numel()
-        y = alias(y, tuple(shape), x.stride()) if aliasing else _shaped_like(y, x)
+        if not unseen:
+            y = _shaped_like(y, x)
+        elif len(shape) != 2:
+            y = alias(y, tuple(shape), x.stride())
         if return_losses:
             return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
         return y

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from moe_hal.backend.selection import Device
 from moe_hal.layers.placement import place
 from moe_hal.layers.shortcuts import member
-from moe_hal.ops.checks import check_count
+from moe_hal.ops.checks import check_count, check_factor
 from moe_hal.ops.grouped_gemm import grouped_gemm
 from moe_hal.ops.route import RENORMALIZE_MUST_BE_GIVEN, check_routing, route
 from moe_hal.options import Groups
@@ -56,7 +56,7 @@ class Router(nn.Module):
             raise ValueError(f"bias_update_rate must be a positive number, or 0 for none, but is {bias_update_rate}")
         self.bias_update_rate, self.balanced = bias_update_rate, balanced
         self.num_experts, self.top_k = num_experts, top_k
-        self.score, self.scale, self.groups = score, scale, groups
+        self.score, self.scale, self.groups = score, check_factor("scale", scale), groups
         self.renormalize = True if renormalize is None else renormalize
         where, self.backend = place(device)
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=where, dtype=dtype))
@@ -75,7 +75,7 @@ class Router(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         # One group of the backend's GEMM, because the bits of torch's `linear` change with the batch.
-        if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cpu:
+        if is_dynamo_compiling() or torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu:
             offsets = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
         else:
             offsets = _one_run_on_host(x.shape[0])
@@ -189,9 +189,8 @@ class Router(nn.Module):
 
 
 @lru_cache(maxsize=64)
-@torch.inference_mode(False)  # Backward may keep it.
 def _one_run_on_host(tokens: int) -> Tensor:
-    # No dispatch mode sees this call, so none can make the result fake, or miss it when it is not made again.
+    # No dispatch mode sees this call, so none can make the result fake.
     return torch.frombuffer(array("i", [tokens]), dtype=torch.int32)
 
 

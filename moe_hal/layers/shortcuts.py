@@ -6,6 +6,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch._C import _are_functorch_transforms_active
 from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from moe_hal.ops.op import watched
 
@@ -17,12 +18,16 @@ def member(module: nn.Module, name: str) -> Any:
     return module._modules[name] if name in module._modules else getattr(module, name)
 
 
-def may_alias(tensor: Tensor) -> bool:
-    """Whether `alias` can stand for a view: the tensor is contiguous, and nothing looks on, autograd included."""
+def is_unseen(tensor: Tensor, router: nn.Module, experts: nn.Module) -> bool:
+    """Whether the tensor is contiguous, and no gradient, mode or hook could see it pass through these modules."""
     if is_dynamo_compiling() or is_grad_enabled() or type(tensor) is not Tensor:
         return False
-    in_memory = tensor.is_cpu or tensor.is_cuda or tensor.is_xpu
-    return in_memory and not watched() and not _are_functorch_transforms_active() and tensor.is_contiguous()
+    if _global_forward_hooks or _global_forward_pre_hooks or watched() or _are_functorch_transforms_active():
+        return False
+    for part in (router, experts):
+        if part._forward_hooks or part._forward_pre_hooks or part._compiled_call_impl or "forward" in part.__dict__:
+            return False
+    return (tensor.is_cpu or tensor.is_cuda or tensor.is_xpu) and tensor.is_contiguous()
 
 
 def alias(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:

@@ -12,6 +12,7 @@ from moe_hal.ops.op import Op, Values
 from moe_hal.ops.plans import Call, Output
 from moe_hal.ops.route import check_routing
 from moe_hal.reference.formulas import sum_dtype
+from moe_hal.storage import check_storage
 
 _COUNT_DTYPES = (torch.int16, torch.int32, torch.int64, torch.bfloat16, torch.float16, torch.float32)
 
@@ -40,7 +41,7 @@ def aux_loss(
     num_experts = checks.check_count("num_experts", columns if num_experts is None else num_experts)
     if columns % num_experts:
         raise ValueError(f"probs must have a multiple of num_experts ({num_experts}) columns, but has {columns}")
-    checks.check_factor("coeff", coeff)
+    coeff = checks.check_factor("coeff", coeff)
     counts = tokens_per_expert.detach() if isinstance(tokens_per_expert, Tensor) else tokens_per_expert
     # The op's factor is a constant of a compiled graph, so the token count stays out of it.
     factor = num_experts * coeff / check_routing(num_experts, top_k)
@@ -57,6 +58,7 @@ def _as_total(total: int | Tensor, like: Tensor) -> Tensor:
         if total < 0:
             raise ValueError(f"total_tokens cannot be negative, but is {total}")
         return like.new_full((), total)
+    check_storage("total_tokens", total)
     checks.check_tensor("total_tokens", total.flatten(), "[1]", (1,), like)
     return total.detach().reshape(()).to(like.dtype)
 

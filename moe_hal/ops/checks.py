@@ -74,10 +74,11 @@ def check_count(name: str, value: int, minimum: int = 1) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
-def check_factor(name: str, value: float) -> None:
+def check_factor(name: str, value: float) -> float:
     # An op would take a tensor's value, and give it no gradient.
     if not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise TypeError(f"{name} must be a number, but is {type(value).__name__}; to learn it, multiply the result")
+    return value if isinstance(value, torch.SymFloat) else float(value)
 
 
 def check_fits_int32(name: str, count: int, what: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
 from moe_hal.ops.combine import combine
@@ -31,6 +31,9 @@ def experts_in_steps(
     known = local if expert_map is None else expert_map.shape[0]
     rows, offsets, slots = permute(x, ids, known, expert_map=expert_map, device=device)
     rows = grouped_gemm(rows, w13, offsets[:local], bias=b13, device=device)
+    if isinstance(activation, nn.Module) and any(each.requires_grad for each in activation.parameters()):
+        # Unused rows are zeros, where a slope may be infinite, and 0 · inf would reach the parameters' gradients.
+        rows = torch.where(torch.arange(rows.shape[0], device=rows.device)[:, None] < offsets[-1], rows, 1)
     rows = grouped_gemm(activation(rows).to(rows.dtype), w2, offsets[:local], bias=b2, device=device)
     if after is not None:
         # Leaving out the last offset gives the unused rows after it a valid expert too.

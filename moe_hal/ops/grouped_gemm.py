@@ -12,6 +12,7 @@ from moe_hal.ops.plans import Call, Output, StackOfOne
 from moe_hal.ops.weight_arguments import as_bias, as_weight, is_transposed, kept_weight, weight_arguments, weight_schema
 from moe_hal.ops.weight_grad import sum_runs, weight_grad
 from moe_hal.reference.formulas import sum_dtype
+from moe_hal.storage import check_storage
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.operand import Weight
 
@@ -51,6 +52,8 @@ def _validate(rows: Tensor, offsets: Tensor, bias: Tensor | None, untransposed: 
     sizes = (None, depth, None) if untransposed else (None, None, depth)
     data, *others = rest[:5]
     lone = others[2] == "dense" and getattr(data, "ndim", 0) == 2 and getattr(offsets, "shape", None) == (1,)
+    if lone:
+        check_storage("weight", data)
     weight = as_weight("weight", (data[None] if lone else data, *others), "[E, out, in]", sizes, rows)
     experts, columns = weight.shape[0], weight.shape[2 if untransposed else 1]
     ends = checks.as_indices("offsets", offsets, "[E]", (experts,), rows)

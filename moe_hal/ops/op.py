@@ -71,7 +71,7 @@ class Op:
             return self.torch_op(*arguments)
         plan, inputs = (None, ()) if watched() else self._plan(arguments, True)
         if plan is None:
-            self._check_transforms()
+            self._check_before_dispatch(arguments)
             self._validate(*arguments)  # Torch's own words for an argument of the wrong type would not name it.
         elif plan.plain and not (plan.requires_grad and is_grad_enabled()):
             return plan.run(inputs)
@@ -152,9 +152,13 @@ class Op:
             arguments[place] = tuple(arguments[place] or ())
         return tuple(arguments)
 
-    def _check_transforms(self) -> None:
+    def _check_before_dispatch(self, arguments: Arguments) -> None:
+        tensors = {name: each for name, each in zip(self._names, arguments, strict=True) if isinstance(each, Tensor)}
         if _is_tracing():
             raise NotImplementedError("moe_hal's operators cannot be traced by torch.jit; use torch.export")
         transforms = torch._C._functorch.get_interpreter_stack() or ()
-        if is_grad_enabled() and any(each.key() == torch._C._functorch.TransformType.Grad for each in transforms):
+        training = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+        if training and any(each.key() == torch._C._functorch.TransformType.Grad for each in transforms):
             raise NotImplementedError("moe_hal's operators have no gradient under torch.func; use torch.autograd.grad")
+        for name, tensor in tensors.items():  # Torch may read one on the way to the op, as it does to negate it.
+            check_storage(name, tensor)

@@ -6,7 +6,6 @@ shape, strides, dtype, device, `requires_grad` and dispatch keys. Storage can ch
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import repeat
 from operator import itemgetter, mod
@@ -113,6 +112,7 @@ class Plan:
         numbers = map(_Operand, range(len(wanted)))
         self._template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, call.arguments)
         self._kernel, self._device_type = call.kernel, given[0].device.type
+        self._under_autocast = autocasting(self._device_type)  # It is among the dispatch keys.
         self._kernels = _kernels_for(requested, given[0])
         if not all(tensor.numel() for tensor in tensors):
             # Then there are only indices to check and fills to write, which no backend should have to repeat.
@@ -121,6 +121,10 @@ class Plan:
         self._launchers: dict[Hashable, Launcher] = {}
 
     def run(self, inputs: Arguments) -> Any:
+        if self._under_autocast and autocasting(self._device_type):
+            # The operator has cast what should be cast. Torch calls inside a kernel must keep their precision.
+            with torch._C._DisableAutocast():
+                return self.run(inputs)
         for number, itemsize, size, name in self._extents:
             tensor = inputs[number]
             if _storage_of(tensor).nbytes() < _offset_of(tensor) * itemsize + size:
@@ -147,9 +151,7 @@ class Plan:
                 return self._results(operands)
 
         kernel = getattr(self._kernels, self._kernel) if isinstance(self._kernel, str) else self._kernel
-        # The operator has cast what should be cast. Torch calls inside a kernel must keep their precision.
-        with torch.autocast(self._device_type, enabled=False) if autocasting(self._device_type) else nullcontext():
-            kernel(*self._filled(operands))
+        kernel(*self._filled(operands))
         return self._results(operands)
 
     def _filled(self, operands: list[Tensor]) -> Any:

@@ -55,8 +55,7 @@ def route(
         balanced: For benchmarks: route r goes to expert r mod E.
     """
     if type(top_k) is not int or type(scale) is not float:
-        top_k = checks.check_count("top_k", top_k)
-        checks.check_factor("scale", scale)
+        top_k, scale = checks.check_count("top_k", top_k), checks.check_factor("scale", scale)
     if renormalize is None:
         if top_k == 1 and torch.is_grad_enabled() and getattr(logits, "requires_grad", False):
             raise ValueError(RENORMALIZE_MUST_BE_GIVEN)

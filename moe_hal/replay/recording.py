@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,11 @@ class Recording:
         self._untracked: Step | None = None  # For the calls that no transformers model accounts for.
         self._shapes: list[list[int]] = []  # Of the last two such calls of the first layer.
         self._blank = torch.empty(0, len(self.layers), self._top_k, dtype=route_dtype(self._num_experts))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Format version 1 did not store the blank.
+        blank = torch.empty(0, len(state["layers"]), state["_top_k"], dtype=route_dtype(state["_num_experts"]))
+        vars(self).update({"_blank": blank, "_untracked": None} | state)
 
     @property
     def routes(self) -> Tensor:

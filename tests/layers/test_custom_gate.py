@@ -61,5 +61,24 @@ def test_a_layer_on_meta():
 
 @pytest.mark.parametrize(("activation", "found"), [(torch.sum, r"\[\]"), (nn.SiLU, "SiLU")])
 def test_a_callable_of_another_shape_is_refused(activation, found):
-    with pytest.raises(ValueError, match=f"halve its width, but for N=2 it gave {found}"):
+    with pytest.raises(ValueError, match=f"but for N=2 it gave {found} and"):
         MoE(32, 32, 4, 2, activation=activation)
+
+
+@pytest.mark.parametrize("module", [nn.PReLU(), nn.PReLU(16), nn.RMSNorm(16), nn.BatchNorm1d(16)])
+def test_each_stack_gets_its_own_copy_of_a_module_with_state(module):
+    layer = MoE(32, 16, 4, 2, activation=module, num_shared_experts=1, dtype=torch.bfloat16)
+    own, shared = (part.custom_gate.function for part in (layer.experts, layer.shared))
+    assert own is not shared and module.weight.dtype == torch.float32
+    assert_close(own.state_dict(), module.state_dict(), check_dtype=False)
+    assert layer(torch.randn(5, 32).bfloat16()).isfinite().all() and "silu" not in repr(layer)
+
+
+def test_padding_does_not_reach_its_gradient():
+    class Normalised(nn.PReLU):
+        def forward(self, gate):
+            return self.weight * gate / gate.norm(dim=1, keepdim=True)
+
+    layer, x = MoE(32, 16, 4, 2, activation=Normalised()), torch.randn(4, 32)
+    weight, mask = layer.experts.custom_gate.function.weight, torch.tensor([True, True, True, False])
+    assert_close(*[torch.autograd.grad(y.sum(), weight) for y in (layer(x, mask), layer(x[:3]))])

@@ -2,12 +2,13 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from moe_hal import Groups, MoE
+from moe_hal import Activation, Groups, MoE
 
 H, WIDTH, E, K = 12, 10, 6, 2
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [1, 0, 0, 0, 0]])
@@ -77,6 +78,24 @@ def test_matches_a_plain_loop(options, device):
     layer, x = make_layer(**options, device=device), torch.randn(3, 5, H)
     expected = output_and_gradients(layer, lambda x: plain_layer(layer, x), x)
     torch.testing.assert_close(output_and_gradients(layer, layer, x), expected)
+
+
+@pytest.mark.parametrize("part", ["router", "experts", "shared"])
+def test_a_hook_s_change_to_the_input_is_counted(part):
+    layer, x = MoE(16, 8, 4, 2, num_shared_experts=int(part == "shared")), torch.randn(2, 3, 16)
+    layer.get_submodule(part).register_forward_pre_hook(lambda _, given: (given[0].mul_(2), *given[1:]))
+    with torch.no_grad():
+        layer(x)
+    assert x._version == 1
+
+
+def test_numpy_s_numbers_compile():
+    activation = Activation("gpt_oss", numpy.float32(7), alpha=numpy.float64(1.5))
+    layer = MoE(16, 8, 4, 2, scale=numpy.float64(2.5), groups=Groups(*numpy.array([2, 1])), activation=activation)
+    x = torch.randn(3, 16)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+    with pytest.raises(TypeError, match="clamp must be a number"):
+        Activation("silu", torch.tensor(7.0))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -155,6 +155,20 @@ def test_a_launcher_gets_only_its_own_alignment_and_thread_count():
     assert len(spy.planned) == 5
 
 
+def test_no_kernel_or_launcher_runs_under_autocast():
+    seen = []
+
+    class Watcher(PlannedKernel):
+        def plan(self, *_):
+            return lambda _: seen.append(torch.is_autocast_enabled("cpu")) or NotImplemented
+
+    with temporary_backend(spec_of("watcher", Watcher())):
+        for enabled in (False, True, False, True):
+            with torch.autocast("cpu", enabled=enabled):
+                assert loss(torch.ones(1, 1), "watcher") == 1
+    assert seen == [False] * 8
+
+
 def test_autocast_and_gradients_that_come_and_go():
     arguments = block()
     narrow = arguments | {name: arguments[name].bfloat16() for name in ("x", "w13", "w2")}

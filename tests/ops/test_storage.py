@@ -74,6 +74,18 @@ def test_each_argument_with_and_without_a_plan(operator, path, device):
                 operator(**{key: tensors()[key] for key in names}, device=device)
 
 
+def test_tensors_that_torch_would_read_first():
+    negated, total, matrix = torch._neg_view(torch.randn(3, 4)), torch.tensor([3]), torch.randn(2, 4)
+    for tensor, call in [
+        (negated, lambda: moe_hal.route(negated, 2)),
+        (total, lambda: moe_hal.aux_loss(torch.ones(3, 4), torch.ones(4), top_k=1, total_tokens=total)),
+        (matrix, lambda: moe_hal.grouped_gemm(torch.ones(3, 4), matrix, torch.tensor([3]))),
+    ]:
+        shrink(tensor)
+        with pytest.raises(ValueError, match=FREED):
+            call()
+
+
 def test_a_view_that_starts_too_late():
     whole = torch.randn(6, 4)
     early, late = whole[:3], whole[3:]

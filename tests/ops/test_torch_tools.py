@@ -161,6 +161,17 @@ def test_torch_func_gradients_are_refused(layer, x, transform):
         transform(lambda x: layer(x).sum())(x)
 
 
+def test_torch_func_beside_a_frozen_layer(layer, x):
+    layer.requires_grad_(False)
+    assert_close(torch.func.grad(lambda head: (layer(x) @ head).sum())(torch.ones(64)), layer(x).sum(0))
+
+
+def test_a_program_that_returns_a_named_tuple_can_be_saved(layer, x, tmp_path):
+    torch.export.save(torch.export.export(layer, (x,), {"return_losses": True}), tmp_path / "layer.pt2")
+    found = torch.export.load(tmp_path / "layer.pt2").module()(x, return_losses=True)
+    assert torch.equal(found.aux_loss, layer(x, return_losses=True).aux_loss)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_vmap(layer, x):
     with torch.no_grad():
