@@ -11,8 +11,7 @@ from moe_hal.layers import weight_loading
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_no_adapters, check_replaceable, replace_weights
 from moe_hal.ops.checks import check_shape
 from moe_hal.options import Activation
-from moe_hal.storage import is_plain
-from moe_hal.weights.distributed_checkpoint import guard_loads
+from moe_hal.weights.borrowing import copy_or_borrow, note_alias, stop_borrowing
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, unwrap
@@ -87,8 +86,8 @@ class ExpertWeights(nn.Module):
     def set_weights(self: _Self, w13: AnyWeight, w2: AnyWeight) -> _Self:
         """Takes the whole layer's weights, such as `moe_hal.convert` gives. Frozen parameters stay frozen.
 
-        They are copied only to reach the layer's device and float type, or where they overlap; a layer on `meta` takes
-        them as they are. Sharded experts copy this rank's part, and never read the rest of a memory-mapped checkpoint.
+        They are copied to the layer's device and float type; a layer on `meta` takes theirs. Memory-mapped ones that
+        need neither stay mapped until a load. Sharded experts copy this rank's part, and never read the rest.
         """
         weights = {"w13": w13, "w2": w2}
         for name, weight in weights.items():
@@ -101,7 +100,8 @@ class ExpertWeights(nn.Module):
         self._check_replaceable()
         if not (isinstance(w13, Tensor) and isinstance(w2, Tensor)):
             check_no_adapters(self._slots())
-        self._hold(_apart({name: self._placed(name, part) for name, part in self._choose_parts(weights).items()}))
+        parts = self._choose_parts(weights)
+        self._hold({name: _kept(self._placed(name, part), weights[name]) for name, part in parts.items()})
         return self
 
     def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
@@ -151,9 +151,11 @@ class ExpertWeights(nn.Module):
         sizes = {"w13": (projected, hidden), "w2": (hidden, width), "b13": (projected,), "b2": (hidden,)}
         return (self.num_experts, *sizes[name])
 
-    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
-        guard_loads()
-        super()._save_to_state_dict(*arguments, **options)
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, parameter in self._parameters.items():
+            if parameter is not None:
+                note_alias(destination[prefix + name], parameter)
 
     def _take_forms(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Gives the weights the form that they have in `state_dict`, for torch to copy into."""
@@ -161,6 +163,7 @@ class ExpertWeights(nn.Module):
             parts = self._choose_parts({slot.name: form for slot, form in forms.items()})
             weight_loading.take_forms({slot: parts[slot.name] for slot in forms})
             weight_loading.drop_placeholders(self._slots(prefix), state_dict)
+        stop_borrowing(self._parameters.get(name) for name in WEIGHTS if prefix + name in state_dict)
 
     def _draw(self, name: str, bound: float) -> None:
         nn.init.uniform_(getattr(self, name), -bound, bound)
@@ -191,21 +194,9 @@ class _LayerSlot(WeightSlot):
         return held
 
 
-def _apart(weights: dict[str, AnyWeight]) -> dict[str, AnyWeight]:
-    """Copies each tensor that repeats itself or another, since a load would write two values to one place."""
-    addresses: set[int] = set()
-
-    def own(tensor: Tensor) -> Tensor:
-        if not is_plain(tensor):
-            return tensor
-        expanded = any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        repeated = tensor.data_ptr() in addresses
-        addresses.add(tensor.data_ptr())
-        return tensor.detach().clone(memory_format=torch.contiguous_format) if expanded or repeated else tensor
-
-    return {
-        name: own(weight)
-        if isinstance(weight, Tensor)
-        else dataclasses.replace(weight, **{field: own(tensor) for field, tensor in weight.tensors().items()})
-        for name, weight in weights.items()
-    }
+def _kept(weight: AnyWeight, given: AnyWeight) -> AnyWeight:
+    """`weight`, apart from the caller's memory."""
+    theirs = [given] if isinstance(given, Tensor) else list(given.tensors().values())
+    if isinstance(weight, Tensor):
+        return copy_or_borrow(weight, theirs)
+    return dataclasses.replace(weight, **{field: copy_or_borrow(t, theirs) for field, t in weight.tensors().items()})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.storage import is_plain, is_traced
+from moe_hal.weights.borrowing import stop_borrowing
 from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored_form import (
@@ -171,6 +172,7 @@ class StoredWeight(nn.Module):
         if entries:
             if not self.has_form_of(read_stored(entries, name)):
                 raise ValueError(f"{name} is stored in another form than {self.extra_repr()}; load its whole layer")
+            stop_borrowing(self._buffers.values())
             with torch.inference_mode(False):
                 state_dict[f"{prefix}layout"] = torch.tensor(self._layout, device=entries["codes"].device)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)

@@ -3,6 +3,8 @@
 import copy
 import io
 import itertools
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from part_wrappers import WRAPPERS, with_lora_on
 from rank_pools import on_ranks, world_mesh
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from weight_wrappers import PARAMETRIZATIONS, assert_holds, snapshot
 
 from moe_hal import Fp8Weight, Int4Weight, MoE, quantize
@@ -56,7 +60,7 @@ def layer(form=None, seed=0, **options):
 
 CHANGES = {
     "quantize": lambda module: module.experts.quantize("int4"),
-    "set_weights": lambda module: module.experts.set_weights(*map(layer("int4", 1).experts.local, ("w13", "w2"))),
+    "set_weights": lambda module: module.experts.set_weights(*weights_of(layer("int4", 1))),
     "load": lambda module: module.load_state_dict(layer("int4", 1).state_dict()),
 }
 
@@ -136,6 +140,54 @@ def test_a_load_does_not_write_two_scales_to_one_place(scale):
         each.experts.set_weights(*map(Fp8Weight, codes, scales))
     module.load_state_dict(other.state_dict())
     assert torch.equal(module(X), other(X))
+
+
+def weights_of(module):
+    return [module.experts.local(name) for name in ("w13", "w2")]
+
+
+def mapped_layer(form, file):
+    save_file(layer(form).state_dict(), file)
+    module = layer(form)
+    module.load_state_dict(load_file(file), assign=True)
+    return module
+
+
+@pytest.mark.parametrize("way", ["load_state_dict", "dcp"])
+@pytest.mark.parametrize("loaded", [0, 1], ids=["lender", "borrower"])
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("form", [None, "int4 with zeros", "fp8 in 32s"])
+def test_a_load_leaves_alone_the_layers_that_were_given_the_same_weights(form, mapped, loaded, way, tmp_path):
+    modules = [mapped_layer(form, tmp_path / "file") if mapped else layer(form), layer(), layer()]
+    for borrower in modules[1:]:
+        borrower.experts.set_weights(*weights_of(modules[0]))
+    module, state = modules.pop(loaded), layer(form, 1).state_dict()
+    parameters = list(module.parameters())
+    if way == "dcp":
+        dcp.save(state, checkpoint_id=tmp_path / "dcp")
+        dcp.load(module.state_dict(), checkpoint_id=tmp_path / "dcp")
+    else:
+        module.load_state_dict(state)
+    assert_holds(module, state)
+    assert list(map(id, module.parameters())) == list(map(id, parameters))
+    for other in modules:
+        assert_holds(other, layer(form).state_dict())
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("form", [None, "int4"])
+def test_mapped_weights_stay_mapped_until_a_load(form, inference, tmp_path):
+    def addresses(each):
+        return [tensor.data_ptr() for key, tensor in each.experts.state_dict().items() if "layout" not in key]
+
+    module = layer()
+    with torch.inference_mode(inference):
+        source = mapped_layer(form, tmp_path / "file")
+        module.experts.set_weights(*weights_of(source))
+        assert addresses(module) == addresses(source)
+        module.load_state_dict(layer(form, 1).state_dict())
+    assert_holds(module, layer(form, 1).state_dict())
+    assert_holds(source, layer(form).state_dict())
 
 
 def test_dequantize_changes_neither_if_the_second_fails(monkeypatch):
@@ -227,8 +279,50 @@ def test_a_distributed_checkpoint_of_another_form_is_refused_before_it_is_read(s
 def test_a_distributed_checkpoint_of_version_1_cannot_lose_its_zero_points():
     module = MoE(32, 32, 3, 2, expert_bias=True, router_bias=True)
     module.load_state_dict(load_file(VERSION_1 / "layer-int4.safetensors"))
-    with pytest.raises(dcp.CheckpointException, match=r"w13\.zeros is torch.uint8 in the checkpoint, but absent"):
+    with pytest.raises(dcp.CheckpointException, match=r"w13\.zeros is present in the checkpoint, but absent"):
         dcp.load(module.state_dict(), checkpoint_id=VERSION_1 / "dcp-int4-zeros")
+
+
+@pytest.mark.parametrize(("saved", "held"), [("int4", None), (None, "int4")])
+def test_a_partial_load_does_not_skip_experts_of_another_form(saved, held, tmp_path):
+    dcp.save(layer(saved, 1).state_dict(), checkpoint_id=tmp_path / "all")
+    dcp.save(layer(saved, 1).router.state_dict(prefix="router."), checkpoint_id=tmp_path / "router")
+    module, planner = layer(held), dcp.DefaultLoadPlanner(allow_partial_load=True)
+    with pytest.raises(dcp.CheckpointException, match=r"w13 is (quantised|floats) in the checkpoint"):
+        dcp.load(module.state_dict(), checkpoint_id=tmp_path / "all", planner=planner)
+    assert_holds(module, layer(held).state_dict())
+    dcp.load(module.state_dict(), checkpoint_id=tmp_path / "router", planner=planner)
+    assert_holds(module.router, layer(saved, 1).router.state_dict())
+
+
+@on_ranks(2)
+def test_a_broadcast_loads_on_every_rank_or_on_none():
+    pairs = [*itertools.permutations([None, "int4", "int4 with zeros"], 2), ("mxfp4", "int4"), (None, None)]
+    for (saved, held), strict, wrap in itertools.product(pairs, [False, True], [None, DistributedDataParallel]):
+        module, state = layer(held), layer(saved, 1).state_dict()
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=strict)
+        model, given = wrap(module) if wrap else module, {} if torch.distributed.get_rank() else dict(state)
+        if saved in ("mxfp4", held):
+            set_model_state_dict(model, given, options=options)
+            assert_holds(module, state)
+        elif not (strict and wrap):  # There, torch itself refuses, on the first rank alone.
+            with pytest.raises(ValueError, match=r"w13.* in the checkpoint, but"):
+                set_model_state_dict(model, given, options=options)
+            assert_holds(module, layer(held).state_dict())
+
+
+def test_the_check_does_not_depend_on_when_dcp_is_imported():
+    program = f"""
+import sys, moe_hal
+layer = moe_hal.MoE(32, 32, 3, 2)
+layer.experts.quantize("int4")
+state = layer.state_dict()
+assert "torch.distributed.checkpoint" not in sys.modules
+import torch.distributed.checkpoint as dcp
+dcp.load(state, checkpoint_id={str(VERSION_1 / "dcp-int4-zeros")!r})
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert "w13.zeros is present in the checkpoint, but absent" in result.stderr
 
 
 def reopened(module):
