@@ -1,5 +1,8 @@
 """What users stored with the first release opens, and gives the outputs that it gave then."""
 
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,9 +10,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from transformers.trainer_utils import load_sharded_checkpoint
 
 from moe_hal import MoE, replay_routes
-from moe_hal.integrations.transformers import expert_bytes, load_quantized
+from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts
+from moe_hal.integrations.transformers.quantizer import ExpertsQuantizer
 
 FOLDER = Path(__file__).parent / "fixtures" / "version1"
 EXPECTED = load_file(FOLDER / "expected.safetensors")
@@ -67,6 +72,54 @@ def test_saved_models(name, format, load):
 def test_pickled_results():
     recording, routes, tuples, fields = torch.load(FOLDER / "results.pickle", weights_only=False)
     torch.testing.assert_close((recording.routes, [each._asdict() for each in tuples]), (routes, fields))
+
+
+def test_shards_load_one_by_one():
+    model = load_quantized(FOLDER / "model-mxfp4")
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    load_sharded_checkpoint(model, FOLDER / "model-mxfp4", strict=False)
+    assert_gives("model-mxfp4", model(EXPECTED["tokens"]).logits)
+
+
+PICKLED_NAMES = {
+    "operators.routing": ["Routing"],
+    "operators.layout": ["Alignment", "Permuted"],
+    "layers.moe": ["MoE"],
+    "layers.router": ["Router"],
+    "layers.experts": ["Experts"],
+    "layers.losses": ["MoEOutput"],
+    "options": ["Activation", "Groups"],
+    "weights.formats": ["Fp8Weight", "Int4Weight", "Mxfp4Weight"],
+    "weights.stored": ["StoredWeight"],
+    "integrations.ipex": ["GatedMLPMOE"],
+    "integrations.transformers.quantizer": ["ExpertsQuantizationConfig", "ExpertsQuantizer"],
+}
+
+
+def test_the_names_in_pickles_are_found_by_a_program_that_has_imported_nothing():
+    pickles = [f"cmoe_hal.{module}\n{name}\n.".encode() for module, names in PICKLED_NAMES.items() for name in names]
+    program = f"import pickle; print(*(pickle.loads(each).__name__ for each in {pickles}))"
+    found = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert found.split() == [name for names in PICKLED_NAMES.values() for name in names]
+
+
+def test_a_pickled_layer_keeps_its_type_and_what_was_frozen():
+    layer = layer_of(state_of("int4"))
+    layer.experts.b13 = layer.experts.b2 = None  # They would give the type.
+    vars(layer.experts).update(_float_type=torch.bfloat16, _trainable={"w13": False, "w2": True})
+    experts = pickle.loads(pickle.dumps(layer)).experts.dequantize()
+    assert (experts.w13.dtype, experts.w13.requires_grad, experts.w2.requires_grad) == (torch.bfloat16, False, True)
+
+
+def test_a_pickled_model_is_saved_and_changed_like_any_other(tmp_path):
+    model = load_quantized(FOLDER / "model-int4-zeros")
+    model.hf_quantizer = ExpertsQuantizer(model.config.quantization_config)
+    model = pickle.loads(pickle.dumps(model))
+    model.save_pretrained(tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.experts.down_proj"].shape == (0,)
+    assert_gives("model-int4-zeros", load_quantized(tmp_path)(EXPECTED["tokens"]).logits)
+    assert list(expert_bytes(quantize_experts(model.dequantize(), "fp8", progress=False))) == ["fp8"]
 
 
 def test_recorded_routes():

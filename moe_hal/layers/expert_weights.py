@@ -38,6 +38,8 @@ class ExpertWeights(nn.Module):
     w2: nn.Parameter | StoredWeight
     b13: nn.Parameter | None
     b2: nn.Parameter | None
+    # The layer sets it for the load that is under way.
+    assigned_type: torch.dtype | None = None
 
     def __init__(self, hidden_size: int, intermediate_size: int, num_experts: int, activation: Activation) -> None:
         super().__init__()
@@ -74,7 +76,7 @@ class ExpertWeights(nn.Module):
     def dequantize(self: _Self, dtype: torch.dtype | None = None) -> _Self:
         """Turns quantised weights back into parameters, of the layer's float type unless `dtype` is given.
 
-        They are trainable if they were before.
+        They are trainable if they were before, unless `requires_grad_` or PEFT has since said otherwise.
         """
         self._check_form_may_change("dequantize")
         slots = {name: slot for name, slot in self._slots().items() if slot.is_quantized}
@@ -159,11 +161,20 @@ class ExpertWeights(nn.Module):
 
     def _take_forms(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Gives the weights the form that they have in `state_dict`, for torch to copy into."""
+        float_type = vars(self).pop("assigned_type", None)
         if forms := self.check_loadable(state_dict, prefix):
             parts = self._choose_parts({slot.name: form for slot, form in forms.items()})
-            weight_loading.take_forms({slot: parts[slot.name] for slot in forms})
+            weight_loading.take_forms({slot: parts[slot.name] for slot in forms}, float_type)
             weight_loading.drop_placeholders(self._slots(prefix), state_dict)
         stop_borrowing(self._parameters.get(name) for name in WEIGHTS if prefix + name in state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # 0.1.0 kept these here, and not in each weight.
+        float_type, trainable = state.pop("_float_type", None), state.pop("_trainable", {})
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name in trainable:
+            if isinstance(held := self._modules.get(name), StoredWeight):
+                held.float_type, held.trainable = float_type, trainable[name]
 
     def _draw(self, name: str, bound: float) -> None:
         nn.init.uniform_(getattr(self, name), -bound, bound)

@@ -12,7 +12,7 @@ from moe_hal.layers.experts import Experts
 from moe_hal.layers.losses import MoEOutput, with_losses
 from moe_hal.layers.router import Router, router_in
 from moe_hal.layers.shortcuts import alias, is_unseen, member
-from moe_hal.layers.weight_loading import saved_path
+from moe_hal.layers.weight_loading import assigned_type, saved_path
 from moe_hal.ops import checks
 from moe_hal.ops.counting import count_in_backward
 from moe_hal.options import Activation, Groups
@@ -164,12 +164,14 @@ class MoE(nn.Module):
             return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
         return y
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *arguments: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
         # Torch loads the parts in turn, so the router would have changed by the time that the experts refused.
-        for path, module in self.named_modules():
-            if isinstance(module, ExpertWeights):
-                module.check_loadable(state_dict, f"{prefix}{saved_path(path)}.")
+        experts = {path: module for path, module in self.named_modules() if isinstance(module, ExpertWeights)}
+        for path, module in experts.items():
+            module.check_loadable(state_dict, f"{prefix}{saved_path(path)}.")
+        for module in experts.values():
+            module.assigned_type = assigned_type(self.router, state_dict, f"{prefix}router.", metadata)
 
 
 def _reshaped(name: str, tensor: Tensor, *shape: int) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_replaceable, replace_weights
 from moe_hal.ops.checks import check_shape
@@ -54,10 +54,23 @@ def check_floats(key: str, found: Any, legend: str, shape: tuple[int, ...], devi
     check_shape(key, found.shape, legend, shape)
 
 
-def take_forms(forms: Mapping[WeightSlot, AnyWeight]) -> bool:
+def assigned_type(
+    module: nn.Module, state_dict: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]
+) -> torch.dtype | None:
+    """The new type of `module`'s first parameter, if a load with `assign=True` is about to change it."""
+    if metadata.get("assign_to_params_buffers"):
+        for name, parameter in module.named_parameters():
+            found: Any = state_dict.get(prefix + saved_path(name))
+            if holds_plain_floats(found):
+                return None if found.dtype == parameter.dtype else found.dtype
+    return None
+
+
+def take_forms(forms: Mapping[WeightSlot, AnyWeight], float_type: torch.dtype | None = None) -> bool:
     """Makes room for torch to copy into, and says whether any was needed.
 
-    A weight that has its form already stays, since graphs may hold its address.
+    A weight that has its form already stays, since graphs may hold its address. A checkpoint does not say which
+    float type a quantised weight had, so it takes the `assigned_type` of what is around it.
     """
     # Weights that were tied stay so, if they are stored alike.
     changing: dict[tuple[int, object], tuple[WeightSlot, ...]] = {}
@@ -67,6 +80,9 @@ def take_forms(forms: Mapping[WeightSlot, AnyWeight]) -> bool:
             changing[kind] = (*changing.get(kind, ()), slot)
     with torch.inference_mode(False):  # Loading copies values, and must not leave inference tensors behind.
         replace_weights({slots: _room(slots[0], forms[slots[0]]) for slots in changing.values()})
+    for slot in forms:
+        if float_type is not None and slot.is_quantized:
+            slot.held.float_type = float_type
     return bool(changing)
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from moe_hal.layers.holders import instances_of, stop_ddp_around
 from moe_hal.layers.replaced import retire
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import StoredWeight, replace_weight
@@ -89,7 +90,7 @@ def _adapted(slots: Mapping[str, WeightSlot]) -> str | None:
     kind = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None)
     if kind is None:
         return None
-    wrappers = [found for found in gc.get_referrers(kind) if type(found) is kind and "parameter_name" in vars(found)]
+    wrappers = [found for found in instances_of(kind) if "parameter_name" in vars(found)]
     adapted = {(wrapper.get_base_layer(), wrapper.parameter_name) for wrapper in wrappers}
     return next((label for label, slot in slots.items() if (slot.module, slot.name) in adapted), None)
 
@@ -105,12 +106,18 @@ def tied_groups(slots: Iterable[_Slot]) -> list[tuple[_Slot, ...]]:
 def replace_weights(weights: Mapping[tuple[_Slot, ...], AnyWeight]) -> None:
     """Gives each group of checked slots one new weight. All that can fail comes before the first is replaced."""
     successors = {slots: _successor(slots[0], weight) for slots, weight in weights.items()}
+    averaged = (slots for slots, new in successors.items() if _trains(slots[0].held) or _trains(new))
+    stop_ddp_around([slot.module for slots in averaged for slot in slots])
     for slots in successors:
         for slot in slots:
             retire(slot.module, slot.name)
     for slots, successor in successors.items():
         for slot in slots:
             replace_weight(slot.module, slot.name, successor)
+
+
+def _trains(weight: Tensor | StoredWeight) -> bool:
+    return isinstance(weight, Tensor) and weight.requires_grad
 
 
 def _successor(slot: WeightSlot, weight: AnyWeight) -> nn.Parameter | StoredWeight:

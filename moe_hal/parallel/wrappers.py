@@ -13,6 +13,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_hal.layers.holders import instances_of
+
 _WRAPPERS = {DistributedDataParallel: "DDP", FullyShardedDataParallel: "FSDP", FSDPModule: "FSDP"}
 # The functions that set them up, by module and name.
 _SET_UPS = {
@@ -64,18 +66,10 @@ def check_none_around(layers: list[nn.Module]) -> None:
 
 
 def _wrapper_around(layers: list[nn.Module]) -> str | None:
-    """A module does not know its parents, but every live wrapper refers to its class."""
-    names = {kind: name for wrapper, name in _WRAPPERS.items() for kind in _with_subclasses(wrapper)}
-    for found in gc.get_referrers(*names):
-        # One whose construction failed may be no module yet.
-        if type(found) in names and "_modules" in vars(found) and not set(layers).isdisjoint(found.modules()):
-            return names[type(found)]
+    for found in instances_of(*_WRAPPERS):
+        if "_modules" in vars(found) and not set(layers).isdisjoint(found.modules()):
+            return next(name for wrapper, name in _WRAPPERS.items() if isinstance(found, wrapper))
     return None
-
-
-def _with_subclasses(kind: type) -> list[type]:
-    subclasses: list[type] = kind.__subclasses__()
-    return [kind, *(found for subclass in subclasses for found in _with_subclasses(subclass))]
 
 
 def _check_callers() -> None:

@@ -12,6 +12,7 @@ from moe_hal.storage import is_plain, is_traced
 from moe_hal.weights.borrowing import stop_borrowing
 from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.freezing import requested_trainability
 from moe_hal.weights.stored_form import (
     DESCRIBED_TENSORS,
     as_version_1,
@@ -72,6 +73,8 @@ class StoredWeight(nn.Module):
         # FSDP and others cast buffers without telling their module, but come through here to find them.
         if not is_traced() and self.scale.dtype is self._scale_type:
             self._uncast_scale = (self.scale.detach(),) if is_plain(self.scale) else ()
+        if not torch.compiler.is_compiling() and (trainable := requested_trainability()) is not None:
+            self.trainable = trainable
         yield from super().named_modules(*arguments, **options)
 
     def _undo_cast(self, cast: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from part_wrappers import WRAPPERS, with_lora_on
 from rank_pools import on_ranks, world_mesh
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -247,18 +248,73 @@ def test_weights_that_were_quantised_under_inference_mode_load_outside_it():
     assert torch.equal(module(X), layer("int4", 1)(X))
 
 
-@pytest.mark.parametrize("way", ["dequantize", "set_weights", "load"])
+TO_FLOATS = {
+    "dequantize": lambda module: module.experts.dequantize(),
+    "set_weights": lambda module: module.experts.set_weights(*weights_of(layer())),
+    "load": lambda module: module.load_state_dict(layer().state_dict()),
+}
+
+
+@on_ranks(2)
+def test_ddp_does_not_train_weights_that_were_replaced_under_it():
+    cases = [*itertools.product(["int4"], TO_FLOATS.values()), *itertools.product([None], CHANGES.values())]
+    for (form, change), wrap in itertools.product(
+        [*cases, (None, TO_FLOATS["set_weights"])], [DistributedDataParallel, replicate]
+    ):
+        model = wrap(module := layer(form))
+        model(X).sum().backward()
+        change(module)
+        with pytest.raises(RuntimeError, match="replaced after DDP wrapped them"):
+            model(X)
+        if form is None:  # DDP itself fails once the last of its buffers has gone.
+            with torch.no_grad():
+                assert torch.equal(model(X), module(X))
+
+
+@on_ranks(2)
+def test_ddp_trains_what_it_wrapped_after_a_change():
+    earlier = DistributedDataParallel(module := layer("mxfp4"))
+    CHANGES["load"](module)  # No parameter changes.
+    earlier(X).sum().backward()
+    module.experts.dequantize()
+    model = DistributedDataParallel(module)
+    model(X * torch.distributed.get_rank()).sum().backward()
+    expected = layer("int4", 1)
+    expected.experts.dequantize()
+    (expected(X).sum() / 2).backward()
+    torch.testing.assert_close(module.experts.w13.grad, expected.experts.w13.grad)
+
+
+@pytest.mark.parametrize("way", TO_FLOATS)
+@pytest.mark.parametrize("trainable", [False, True])
+def test_quantised_weights_follow_requires_grad(trainable, way):
+    module = layer().requires_grad_(not trainable)
+    module.experts.quantize("int4")
+    nn.Sequential(module).requires_grad_(trainable)
+    module.router.requires_grad_(not trainable)
+    TO_FLOATS[way](module)
+    assert [weight.requires_grad for weight in weights_of(module)] == [trainable] * 2
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("held", [None, "int4"])
+def test_quantised_weights_take_the_type_that_a_load_gives_the_router(held, assign):
+    module, other = layer(held, num_shared_experts=1), layer("int4", 1, num_shared_experts=1).bfloat16()
+    other.shared.quantize("int4")
+    module.load_state_dict(other.state_dict(), assign=assign)
+    module.experts.dequantize()
+    module.shared.dequantize()
+    assert {parameter.dtype for parameter in module.parameters()} == {torch.bfloat16 if assign else torch.float32}
+
+
+@pytest.mark.parametrize("way", TO_FLOATS)
 def test_an_optimiser_that_holds_the_old_floats_refuses_to_step(way):
     module = layer()
     optimizer = torch.optim.SGD(module.parameters(), 0.1)
     module.experts.quantize("int4")
     module(X).sum().backward()
     optimizer.step()  # The router still trains.
-    {
-        "dequantize": module.experts.dequantize,
-        "set_weights": lambda: module.experts.set_weights(*layer().experts.parameters()),
-        "load": lambda: module.load_state_dict(layer().state_dict()),
-    }[way]()
+    TO_FLOATS[way](module)
     module(X).sum().backward()
     with pytest.raises(RuntimeError, match="made before the experts' w13 was replaced"):
         optimizer.step()

@@ -1,7 +1,7 @@
 """Runs the experts of transformers' models: call `register()`, then pass `experts_implementation="moe_hal"`."""
 
 # Importing these two is what lets transformers load and save quantised experts.
-from moe_hal.integrations.transformers import from_pretrained, overrides  # noqa: F401
+from moe_hal.integrations.transformers import overrides, quantizer  # noqa: F401
 from moe_hal.integrations.transformers.checkpoints import load_quantized
 from moe_hal.integrations.transformers.experts import register
 from moe_hal.integrations.transformers.quantize_model import expert_bytes, quantize_experts

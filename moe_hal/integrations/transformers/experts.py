@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from moe_hal.backend.selection import Device, get_backend
 from moe_hal.integrations.transformers.activations import fusable_activation
@@ -29,6 +29,11 @@ def register(device: Device = None) -> None:
     if device is not None:
         get_backend(device)  # Better to fail now than after a model has loaded.
     ExpertsInterface.register(IMPLEMENTATION, partial(experts_forward, device=device))
+
+
+def ensure_registered() -> None:
+    if IMPLEMENTATION not in ALL_EXPERTS_FUNCTIONS:
+        register()
 
 
 def experts_modules(model: nn.Module) -> list[Any]:

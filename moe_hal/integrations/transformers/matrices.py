@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
 from moe_hal.layers.weight_loading import saved_path
 from moe_hal.layers.weight_slots import WeightSlot, replace_weights
 from moe_hal.weights.formats import QuantizedWeight
@@ -75,6 +75,10 @@ class PinnedConfig:
 
     def __init__(self, config: Any) -> None:
         self.model_config = config
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        ensure_registered()
 
     def __getattr__(self, name: str) -> Any:
         if name == "model_config" or name.startswith("__"):  # Copying and unpickling ask before it is set.

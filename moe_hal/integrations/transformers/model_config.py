@@ -4,11 +4,10 @@ import copy
 from typing import Any
 
 from transformers import PreTrainedConfig
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules, register
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
 from moe_hal.integrations.transformers.matrices import PinnedConfig, has_quantized_experts, pin_implementation
 
 QUANT_METHOD = "moe_hal"
@@ -37,8 +36,7 @@ def update_config(model: Any) -> None:
         _stop_sharing_config(model)
     pin_implementation(experts_modules(model))
     if quantized:
-        if IMPLEMENTATION not in ALL_EXPERTS_FUNCTIONS:
-            register()
+        ensure_registered()
         model.set_experts_implementation(IMPLEMENTATION)
         model.config.quantization_config = ExpertsQuantizationConfig()
     elif labelled:

@@ -16,7 +16,9 @@ from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_mo
 from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
 from moe_hal.integrations.transformers.model_config import update_config
 from moe_hal.integrations.transformers.quantize_model import dequantize_experts
+from moe_hal.integrations.transformers.quantizer import ExpertsQuantizer
 from moe_hal.integrations.transformers.save_pretrained import involves_moe_hal, save
+from moe_hal.integrations.transformers.shards import regroup, shards_being_loaded
 from moe_hal.layers import weight_loading
 
 Method = Callable[..., Any]
@@ -48,16 +50,27 @@ def _save_pretrained(original: Method, model: Any, *arguments: Any, **options: A
 
 @_overrides("_load_from_state_dict")
 def _load_from_state_dict(
-    original: Method, model: Any, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
+    original: Method, model: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *arguments: Any
 ) -> None:
     # Torch comes here before it loads any of the model's parts.
-    original(model, state_dict, prefix, *arguments, **options)
-    if has_quantized_entries(state_dict) or has_quantized_experts(model):
+    original(model, state_dict, prefix, metadata, *arguments)
+    if (files := shards_being_loaded()) or has_quantized_entries(state_dict) or has_quantized_experts(model):
         matrices = {prefix + key: matrix for key, matrix in expert_matrices(model).items()}
+        regroup(state_dict, files, matrices)
         forms = weight_loading.read_forms(matrices, state_dict)
         weight_loading.drop_placeholders(matrices, state_dict)
-        if weight_loading.take_forms(forms):
+        if weight_loading.take_forms(forms, weight_loading.assigned_type(model, state_dict, prefix, metadata)):
             update_config(model)
+
+
+@_overrides("__setstate__")
+def _setstate(original: Method, model: Any, state: dict[str, Any]) -> None:
+    original(model, state)
+    if isinstance(quantizer := state.get("hf_quantizer"), ExpertsQuantizer):  # As 0.1.0 pickled it.
+        for matrix in expert_matrices(model).values():
+            if matrix.is_quantized:
+                matrix.held.float_type = model.dtype
+        quantizer.withdraw_from(model)
 
 
 @_overrides("dequantize")

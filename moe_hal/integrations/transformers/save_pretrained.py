@@ -32,7 +32,7 @@ def involves_moe_hal(model: Any, save_directory: Any, state_dict: Mapping[str, A
 def save(write: Callable[..., None], model: Any, save_directory: Any, **options: Any) -> None:
     """Has `write`, transformers' own method, fill a folder inside `save_directory`, and then moves the files out."""
     given, folder = options.get("state_dict"), Path(save_directory)
-    state_dict = dict(model.state_dict() if given is None else given)
+    state_dict = {_uncompiled(key): value for key, value in (model.state_dict() if given is None else given).items()}
     quantized = _prepare_quantized(model, state_dict)
     if options.get("distributed_checkpoint"):
         if quantized or _is_labelled(folder):
@@ -65,7 +65,8 @@ def _prepare_quantized(model: Any, state_dict: dict[str, Any]) -> bool:
     Without moe_hal, transformers skips a method that it does not know, and fills missing weights with random numbers.
     The empty tensor's shape makes it stop instead.
     """
-    found = [key for key, matrix in expert_matrices(model).items() if read_quantized(matrix, state_dict, key)]
+    matrices = {_uncompiled(key): matrix for key, matrix in expert_matrices(model).items()}
+    found = [key for key, matrix in matrices.items() if read_quantized(matrix, state_dict, key)]
     addresses: set[int] = set()
     for key in found:
         for part, tensor in entries_of(state_dict, key).items():
@@ -74,6 +75,11 @@ def _prepare_quantized(model: Any, state_dict: dict[str, Any]) -> bool:
     if has_quantized_entries(state_dict.keys() - {f"{key}.layout" for key in found}):
         raise ValueError(f"the state_dict has quantised experts under names that {type(model).__name__} does not have")
     return bool(found)
+
+
+def _uncompiled(key: str) -> str:
+    """`torch.compile` adds a step to the keys of a part, which the model that loads them will not have."""
+    return ".".join(step for step in key.split(".") if step != "_orig_mod")
 
 
 def _untied(tensor: Tensor, addresses: set[int]) -> Tensor:

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from part_wrappers import WRAPPERS, with_lora_on
+from peft import LoraConfig, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
 from quantized_checkpoints import read_shards, sizes, write_shards
 from tiny_models import tiny_config, tiny_model, token_ids
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -226,3 +227,27 @@ def test_a_dense_model_takes_the_setting():
     register()
     config = small_config("llama", intermediate_size=16)
     assert AutoModelForCausalLM.from_config(config, experts_implementation="moe_hal")(token_ids() % 8).logits.ndim == 3
+
+
+FREEZERS = {
+    "lora": lambda model: get_peft_model(model, LoraConfig(target_modules=["q_proj"])),
+    "prompt": lambda model: get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
+    "kbit": prepare_model_for_kbit_training,
+    "torch": lambda model: model.requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("freezer", FREEZERS)
+def test_a_model_that_was_frozen_while_quantised_stays_frozen(freezer):
+    FREEZERS[freezer](model := model_in("int4"))
+    assert not [
+        key for key, value in model.dequantize().named_parameters() if value.requires_grad and "lora" not in key
+    ]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("held", ["float32", "int4"])
+def test_quantised_experts_take_the_type_that_a_load_gives_the_model(held, assign):
+    model = model_in(held)
+    model.load_state_dict(model_in("int4", 1).bfloat16().state_dict(), assign=assign)
+    assert {each.dtype for each in model.dequantize().parameters()} == {torch.bfloat16 if assign else torch.float32}

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from part_wrappers import WRAPPERS
 from quantized_checkpoints import edit_config, sizes, write_checkpoint
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from tiny_models import tiny_config, tiny_model, token_ids
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.trainer_utils import load_sharded_checkpoint
 from weight_wrappers import assert_holds, snapshot
 
 from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts
@@ -205,3 +208,32 @@ def test_quantised_experts_run_in_a_model_that_is_offloaded_to_disk(tmp_path):
     )
     loaded = load(tmp_path / "saved", device_map=places, offload_folder=tmp_path / "offloaded")
     assert torch.equal(loaded(token_ids()).logits, model(token_ids()).logits)
+
+
+@pytest.mark.parametrize("size", ["1KB", "60KB"])
+@pytest.mark.parametrize("held", [None, "int4", "mxfp4"])
+def test_shards_load_one_by_one(held, size, tmp_path):
+    model, other = model_in(held), model_in("int4", 1)
+    other.save_pretrained(tmp_path, max_shard_size=size)
+    load_sharded_checkpoint(model, tmp_path, strict=False)
+    assert_holds(model, other.state_dict())
+    assert torch.equal(model(token_ids()).logits, other(token_ids()).logits)
+
+
+def test_a_damaged_shard_is_refused_before_any_loads(tmp_path):
+    model, key = model_in("int4"), "model.layers.1.mlp.experts.down_proj.scale"
+    model_in("int4", 1).save_pretrained(tmp_path, max_shard_size="20KB")
+    for file in tmp_path.glob("*.safetensors"):
+        save_file({name: tensor.clone() for name, tensor in load_file(file).items() if name != key}, file)
+    with pytest.raises(ValueError, match=r"down_proj\.scale is missing"):
+        load_sharded_checkpoint(model, tmp_path, strict=False)
+    assert_holds(model, model_in("int4").state_dict())
+
+
+@pytest.mark.parametrize("part", ["mlp", "experts", "self_attn"])
+@pytest.mark.parametrize("wrapper", ["compile", "checkpoint"])
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_a_model_with_wrapped_parts_is_saved_without_the_wrappers(format, wrapper, part, tmp_path):
+    model_in("int4").save_pretrained(tmp_path)
+    WRAPPERS[wrapper](model_in(format, 1), part).save_pretrained(tmp_path)
+    assert_holds(load(tmp_path), model_in(format, 1).state_dict())

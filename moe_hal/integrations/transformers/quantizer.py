@@ -1,4 +1,7 @@
-"""Lets `from_pretrained` load a folder whose experts moe_hal stored quantised."""
+"""Lets `from_pretrained` load a folder whose experts moe_hal stored quantised.
+
+Pickles of 0.1.0's models name `ExpertsQuantizer` and `ExpertsQuantizationConfig` in this module.
+"""
 
 import re
 from typing import Any
@@ -11,11 +14,13 @@ from transformers.quantizers.base import HfQuantizer
 
 from moe_hal.integrations.transformers.key_mapping import locator
 from moe_hal.integrations.transformers.matrices import MATRIX_NAMES, ExpertMatrix, expert_matrices
-from moe_hal.integrations.transformers.model_config import QUANT_METHOD, update_config
+from moe_hal.integrations.transformers.model_config import QUANT_METHOD, ExpertsQuantizationConfig, update_config
 from moe_hal.layers.weight_loading import read_quantized
 from moe_hal.layers.weight_slots import replace_weights
 from moe_hal.weights.stored import replace_weight
 from moe_hal.weights.stored_form import DESCRIBED_TENSORS
+
+__all__ = ["ExpertsQuantizationConfig", "ExpertsQuantizer"]
 
 # A matrix's name, and then the ending of one of its entries.
 _ENTRY = re.compile(rf"(.*\.(?:{'|'.join(MATRIX_NAMES)}))(\.(?!weight$|bias$)\w+)")
@@ -62,6 +67,9 @@ class ExpertsQuantizer(HfQuantizer):
         while self._found:
             key, weight = self._found.popitem()
             replace_weights({(matrices[key],): weight.to(_device_of(matrices[key]))})
+        return self.withdraw_from(model)
+
+    def withdraw_from(self, model: Any) -> Any:
         # Its flags would forbid casts and training, and its hook for saving would drop a `state_dict` that is passed.
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         model._weight_conversions = None

@@ -1,0 +1,39 @@
+"""Lets transformers' `load_sharded_checkpoint`, with which `Trainer` resumes, load quantised experts.
+
+It gives `load_state_dict` one file at a time, in any order, and a weight's entries may lie in several. It has no hook,
+and programs import it by name, so the load looks at who calls.
+"""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from moe_hal.integrations.transformers.matrices import ExpertMatrix, has_quantized_entries
+from moe_hal.layers.weight_loading import read_forms
+
+
+def shards_being_loaded() -> dict[str, Path]:
+    """The file of each key, if the caller is in the middle of loading quantised experts from shards."""
+    frame, loader = inspect.currentframe(), ("transformers.trainer_utils", "load_sharded_checkpoint")
+    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != loader:
+        frame = frame.f_back
+    if frame is None or not frame.f_locals.get("load_safe"):
+        return {}
+    folder, files = frame.f_locals["folder"], frame.f_locals["index"]["weight_map"]
+    return {key: Path(folder, file) for key, file in files.items()} if has_quantized_entries(files) else {}
+
+
+def regroup(shard: dict[str, Any], files: Mapping[str, Path], matrices: Mapping[str, ExpertMatrix]) -> None:
+    """Gives each quantised weight whole to the shard that has its layout. All are checked before the first loads."""
+    owners = {key: name for key in files for name in (key, key.rpartition(".")[0]) if name in matrices}
+    mapped = {file: load_file(file) for file in {files[key] for key in owners}}
+    entries = {key: mapped[files[key]][key] for key in owners if key in mapped[files[key]]}
+    read_forms(matrices, entries)
+    for key, tensor in entries.items():
+        if f"{owners[key]}.layout" in shard:
+            shard[key] = tensor
+        elif f"{owners[key]}.layout" in entries:
+            shard.pop(key, None)
