@@ -1,7 +1,8 @@
 """Makes `save_pretrained` write quantised experts, under a config that says what the folder holds."""
 
+import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers.utils import CONFIG_NAME
 
 from moe_hal.integrations.transformers.folders import has_other_weights, move_checkpoint, staging_folder
+from moe_hal.integrations.transformers.key_mapping import locator
 from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
 from moe_hal.integrations.transformers.model_config import QUANT_METHOD, names_moe_hal
 from moe_hal.layers.weight_loading import read_quantized
@@ -50,10 +52,11 @@ def save(write: Callable[..., None], model: Any, save_directory: Any, **options:
         try:
             if labelled or names_moe_hal(settings):
                 _set_quantization_config(model.config, {"quant_method": QUANT_METHOD} if labelled else None)
-            write(model, staged, **options | {"state_dict": state_dict})
+            write(model, staged, **options | {"state_dict": dict(state_dict)})
         finally:
             _set_quantization_config(model.config, settings)
         if any(Path(staged).iterdir()):  # Only one rank writes.
+            _check_has_experts(model, state_dict)
             move_checkpoint(Path(staged), folder, options.get("variant"), config_first=labelled)
     if barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None):
         barrier(getattr(model.config, "distributed_config", None))
@@ -75,6 +78,21 @@ def _prepare_quantized(model: Any, state_dict: dict[str, Any]) -> bool:
     if has_quantized_entries(state_dict.keys() - {f"{key}.layout" for key in found}):
         raise ValueError(f"the state_dict has quantised experts under names that {type(model).__name__} does not have")
     return bool(found)
+
+
+def _check_has_experts(model: Any, keys: Iterable[str]) -> None:
+    """The folder will be loaded into a model that is built from the config, with none of this one's wrappers."""
+    try:
+        with torch.device("meta"):
+            fresh = type(model)(copy.deepcopy(model.config))
+    except TypeError:  # A subclass takes other arguments.
+        fresh = model
+    locate = locator(fresh)
+    if missing := sorted(set(map(_uncompiled, expert_matrices(fresh))) - {locate(key)[0] for key in keys}):
+        raise ValueError(
+            f"the checkpoint would lack {missing[0]}, and so could not be loaded; save every weight that the config "
+            "describes, and first remove any wrapper that renames them"
+        )
 
 
 def _uncompiled(key: str) -> str:

@@ -237,3 +237,17 @@ def test_a_model_with_wrapped_parts_is_saved_without_the_wrappers(format, wrappe
     model_in("int4").save_pretrained(tmp_path)
     WRAPPERS[wrapper](model_in(format, 1), part).save_pretrained(tmp_path)
     assert_holds(load(tmp_path), model_in(format, 1).state_dict())
+
+
+@pytest.mark.parametrize("fault", ["wrapper", "empty state_dict", "lost layer"])
+def test_a_checkpoint_that_would_lack_experts_does_not_replace_a_good_one(fault, tmp_path):
+    model = model_in("int4")
+    model.save_pretrained(tmp_path)
+    before = contents(tmp_path)
+    if fault == "wrapper":
+        WRAPPERS["opaque"](model, "mlp")
+    elif fault == "lost layer":
+        del model.model.layers[1]
+    with pytest.raises(ValueError, match=r"would lack model\.layers\.\d\.mlp\.experts"):
+        model.save_pretrained(tmp_path, state_dict={} if fault == "empty state_dict" else None)
+    assert contents(tmp_path) == before
