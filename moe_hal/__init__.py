@@ -12,7 +12,6 @@ from moe_hal.errors import BackendUnavailableError
 from moe_hal.layers.balancing import rebalance
 from moe_hal.layers.losses import MoEOutput
 from moe_hal.layers.moe import MoE
-from moe_hal.ops import pickled_names  # noqa: F401
 from moe_hal.ops.align import Alignment, align
 from moe_hal.ops.aux_loss import aux_loss
 from moe_hal.ops.combine import combine
