@@ -22,7 +22,7 @@ test: setup
 OLDEST := .toolchains/oldest
 oldest:
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet 'torch==2.10.*' 'transformers==5.17.*' --editable '.[dev]'
+	$(OLDEST)/bin/pip install --quiet 'setuptools>=77' 'torch==2.10.*' 'transformers==5.17.*' --editable '.[dev]'
 	OMP_WAIT_POLICY=passive $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile \
 		$(addprefix --ignore tests/backends/,cuda xpu metax)
 

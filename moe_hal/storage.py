@@ -28,11 +28,6 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and extent(tensor) > 0 and not tensor.is_neg()
 
 
-def is_traced() -> bool:
-    """Whether a tensor that is made now may be a tracer's, and so must not be kept."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
-
-
 def check_storage(name: str, tensor: Tensor) -> None:
     """Torch's own kernels do not check this either, and would end the process."""
     size = 0 if torch.compiler.is_compiling() else extent(tensor)

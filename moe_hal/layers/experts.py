@@ -17,7 +17,6 @@ from moe_hal.ops.checks import check_count
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.options import Activation, as_activation
-from moe_hal.weights.stored import unwrap
 
 
 class Experts(ExpertWeights):
@@ -52,7 +51,7 @@ class Experts(ExpertWeights):
         self.reset_parameters()
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        w13, w2 = unwrap(member(self, "w13")), unwrap(member(self, "w2"))
+        w13, w2 = member(self, "w13"), member(self, "w2")
         gate = self._modules.get("custom_gate")
         run: Any = fused_experts if gate is None else experts_in_steps
         activation = self.activation if gate is None else gate

@@ -18,7 +18,7 @@ from moe_hal.ops.grouped_gemm import grouped_gemm
 from moe_hal.ops.route import RENORMALIZE_MUST_BE_GIVEN, check_routing, route
 from moe_hal.options import Groups
 from moe_hal.reference.formulas import sum_dtype
-from moe_hal.storage import is_traced
+from moe_hal.tracing import is_traced
 
 
 class Router(nn.Module):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from moe_hal.layers.holders import instances_of, stop_ddp_around
+from moe_hal.layers.parents import instances_of, stop_ddp_around
 from moe_hal.layers.replaced import retire
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import StoredWeight, replace_weight

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.ops.op import LIBRARY
+from moe_hal.tracing import is_exporting
 
 
 def count_routes(ids: Tensor, num_experts: int) -> Tensor:
@@ -21,7 +22,7 @@ def count_routes(ids: Tensor, num_experts: int) -> Tensor:
 
 def count_in_backward(carrier: Tensor, ids: Tensor, load: Tensor) -> Tensor:
     """Gives a copy of `carrier`, and adds the counts of `ids` to `load` when that copy's gradient arrives."""
-    if torch.compiler.is_exporting():  # Nothing can read an exported program's load.
+    if is_exporting():  # Nothing can read an exported program's load.
         return carrier
     count: Callable[..., Tensor] = _CountInBackward.apply
     return count(carrier, ids, load)
@@ -58,7 +59,9 @@ class _CountInBackward(torch.autograd.Function):
         return _count_now(grad, *ctx.saved_tensors, ctx.load), None, None
 
 
-_count_now = _define("count_now(Tensor carrier, Tensor ids, Tensor(a!) load) -> Tensor", _copy_and_count)
+# Told of the write, older compilers refuse a backward once another forward's backward has added to `load`.
+_WRITTEN = "(a!)" if torch.__version__ >= "2.13" else ""
+_count_now = _define(f"count_now(Tensor carrier, Tensor ids, Tensor{_WRITTEN} load) -> Tensor", _copy_and_count)
 # Stored programs hold this op. It passes `carrier` and its gradient through.
 _define("count_in_backward(Tensor carrier, Tensor ids, Tensor load) -> Tensor", _copy)
 torch.library.register_autograd("moe_hal::count_in_backward", lambda _, grad: (grad, None, None), lib=LIBRARY)

@@ -9,7 +9,9 @@ from torch._C import _is_any_autocast_enabled
 from moe_hal.ops import checks
 from moe_hal.weights.formats import FORMAT_TYPES, QuantizedWeight
 from moe_hal.weights.operand import Weight, WeightArguments
+from moe_hal.weights.stored import StoredWeight
 
+_QUANTIZED = QuantizedWeight, StoredWeight
 _PARTS = "", "_scale", "_zeros", "_format", "_blocks"
 
 
@@ -17,8 +19,8 @@ def weight_schema(name: str) -> str:
     return f"Tensor {name}, Tensor? {name}_scale, Tensor? {name}_zeros, str {name}_format, SymInt[] {name}_blocks"
 
 
-def weight_arguments(name: str, weight: Tensor | QuantizedWeight) -> WeightArguments:
-    if not isinstance(weight, QuantizedWeight):
+def weight_arguments(name: str, weight: Tensor | QuantizedWeight | StoredWeight) -> WeightArguments:
+    if not isinstance(weight, _QUANTIZED):
         return checks.autocast(name, weight) if _is_any_autocast_enabled() else weight, None, None, "dense", (0, 0, 1)
     arguments: Any = weight.arguments()
     if is_grad_enabled() and (arguments[0].requires_grad or arguments[1].requires_grad):

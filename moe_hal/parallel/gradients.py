@@ -49,6 +49,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, stages: distributed.Pr
     """
     experts = _sharded_experts(model)
     partial = _first_partial(experts, dict(model.named_parameters()))
+    for parameter in _whole_and_sharded(model)[1]:
+        _shard_gradient(parameter)
     whole, sharded = ([local(p.grad) for p in found if p.grad is not None] for found in _whole_and_sharded(model))
     whole_square, sharded_square = (
         nn.utils.get_total_norm(grads).to(experts.w13.device, torch.float32).square() for grads in (whole, sharded)
@@ -63,6 +65,12 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, *, stages: distributed.Pr
     for grad in whole + sharded:
         grad.mul_(factor)
     return norm
+
+
+def _shard_gradient(parameter: Any) -> None:
+    """For an uneven cut, torch 2.10 leaves the whole gradient on every rank, where a norm would count it many times."""
+    if parameter.grad is not None and parameter.grad.placements != parameter.placements:
+        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
 
 
 def _sharded_experts(model: nn.Module) -> ShardedExperts:

@@ -75,7 +75,7 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
             watch(layer)
             if isinstance(plan, AllToAll) and plan.static_tokens:
                 for router in filter(lambda module: isinstance(module, Router), layer.router.modules()):
-                    router.register_forward_pre_hook(_StaticTerms(plan.static_tokens))
+                    router.register_forward_pre_hook(_StaticRoutesCheck(plan.static_tokens))
     watch(model)
     return model
 
@@ -148,7 +148,7 @@ def _describe(name: str, layer: MoE) -> Facts:
 
 
 @dataclass(frozen=True)
-class _StaticTerms:
+class _StaticRoutesCheck:
     """Refuses a call of the router whose routes would not be those for which the traffic was worked out."""
 
     tokens: int

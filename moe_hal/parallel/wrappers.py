@@ -13,7 +13,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_hal.layers.holders import instances_of
+from moe_hal.layers.parents import instances_of
+from moe_hal.tracing import is_exporting
 
 _WRAPPERS = {DistributedDataParallel: "DDP", FullyShardedDataParallel: "FSDP", FSDPModule: "FSDP"}
 # The functions that set them up, by module and name.
@@ -54,7 +55,7 @@ def check_none_inside(model: nn.Module, *_: object) -> None:
 
 
 def check_not_exporting() -> None:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         raise ValueError("sharded experts cannot be exported, since one rank's program would pass for another's")
 
 

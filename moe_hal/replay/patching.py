@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from moe_hal.tracing import is_exporting
+
 _ABSENT = object()
 
 
@@ -34,7 +36,7 @@ def patched(target: Any, **attributes: object) -> ExitStack:
 
 def is_making_a_program() -> bool:
     """An exported or traced program is a copy too, so patches stand aside while it is made."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def copy_state(target: Any, memo: dict[int, object]) -> Any:

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_hal.storage import is_plain, is_traced
+from moe_hal.storage import is_plain
+from moe_hal.tracing import is_exporting, is_traced
 from moe_hal.weights.borrowing import stop_borrowing
 from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.freezing import requested_trainability
+from moe_hal.weights.operand import Blocks, WeightArguments
 from moe_hal.weights.stored_form import (
     DESCRIBED_TENSORS,
     as_version_1,
@@ -60,14 +62,23 @@ class StoredWeight(nn.Module):
         return self.codes.device
 
     def unwrap(self) -> QuantizedWeight:
-        """The weight as operators take it, sharing this module's memory."""
+        """The weight, sharing this module's memory."""
+        parts = self._parts()  # It may find another format.
+        return self._type.from_parts(*parts, check=False)
+
+    def arguments(self) -> WeightArguments:
+        """`unwrap().arguments()`, for a forward, which has no time to make the object."""
+        parts = self._parts()
+        return self._type.arguments_of(*parts)
+
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Blocks]:
         buffers: dict[str, Any] = self._buffers
         if not torch.compiler.is_compiling():
             self._follow_layout(buffers["layout"])
-        elif torch.compiler.is_exporting():
+        elif is_exporting():
             self._assert_layout(buffers["layout"])
         scale = buffers["scale"] if buffers["scale"].dtype is self._scale_type else self._undo_cast(buffers["scale"])
-        return self._type.from_parts(buffers["codes"], scale, buffers["zeros"], self._blocks, check=False)
+        return buffers["codes"], scale, buffers["zeros"], self._blocks
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
         # FSDP and others cast buffers without telling their module, but come through here to find them.

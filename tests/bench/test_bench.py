@@ -208,6 +208,7 @@ def test_the_command_prints_a_table_and_writes_json(tmp_path):
 
 
 def test_onnxruntime_meets_our_dense_and_int4_weights():
+    pytest.importorskip("onnxruntime", minversion="1.24")  # Python 3.10 gets no later one than 1.23.
     rows = bench_layer(settings(tokens=[9], dtype=torch.float32, formats=["int4", "fp8"], peers=["onnxruntime"]))
     assert {row.label: list(row.speedups) for row in rows if row.contender == "moe_hal"} == {
         "moe_hal": ["onnxruntime"],

@@ -1,6 +1,9 @@
 """Tiny random transformers models, one for each way in which that library lays out its experts."""
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -93,8 +96,31 @@ FAMILIES = {
     ),
 }
 
+_OLDER = Version(transformers.__version__) < Version("5.27")
+
+
+def needs_the_pinned_transformers():
+    """For what the oldest release that moe_hal serves, which `make oldest` tests, lacks or does another way."""
+    if _OLDER:
+        pytest.skip("needs transformers 5.27")
+
+
+def cache_of(output):
+    return output.cache if hasattr(output, "cache") else output.past_key_values
+
+
+def continuing(cache):
+    """A forward's argument for a cache."""
+    return {"past_key_values" if _OLDER else "cache": cache}
+
+
+def enable_checkpointing(model, *options):
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(*options)
+
 
 def tiny_config(family, **overrides):
+    if family in ("ergo", "aria"):
+        needs_the_pinned_transformers()
     model_type, settings = FAMILIES[family]
     return AutoConfig.for_model(model_type, **{**_COMMON, **settings, **overrides})
 

@@ -10,6 +10,7 @@ from moe_hal import MoE
 FIRST_RELEASE = Path(__file__).parents[1] / "fixtures" / "version1" / "program-training.pt2"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot be told")
 @pytest.mark.parametrize("name", ["count_in_backward", "count_now"])
 def test_the_schemas_say_what_is_written(name):
     arguments = (torch.randn(3, 2), torch.tensor([[0, 1], [1, -1], [3, 1]]), torch.zeros(4, dtype=torch.int64))

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from tiny_models import tiny_model, token_ids
+from tiny_models import cache_of, continuing, needs_the_pinned_transformers, tiny_model, token_ids
 from transformers import StaticCache
 
 from moe_hal import record_routes
@@ -27,7 +27,7 @@ def check_routes(model, recording, *batches):
 
 def extend(model, cache, tokens, seed=1):
     new = token_ids(len(tokens), 1, seed=seed)
-    model(new, cache=cache)
+    model(new, **continuing(cache))
     return torch.cat((tokens, new), dim=1)
 
 
@@ -36,7 +36,7 @@ def test_routes_follow_a_reordered_cache(family):
     model, tokens = tiny_model(family.replace("static", "qwen3_moe")), token_ids(3, 4)
     cache = StaticCache(model.config, max_cache_len=8) if family == "static" else None
     with record_routes(model) as outer, record_routes(model) as inner:
-        cache = model(tokens, cache=cache, use_cache=True).cache
+        cache = cache_of(model(tokens, **continuing(cache), use_cache=True))
         for order in torch.tensor([[1, 0, 2], [2, 2, 0]]):
             cache.reorder_cache(order)
             tokens = extend(model, cache, tokens[order])
@@ -50,7 +50,7 @@ def test_routes_follow_a_reordered_cache(family):
 def test_random_changes_to_a_cache(seed):
     model, tokens, choose = tiny_model("qwen3_moe"), token_ids(2, 8), random.Random(seed)
     with record_routes(model) as recording:
-        cache = model(tokens, use_cache=True).cache
+        cache = cache_of(model(tokens, use_cache=True))
         for step in range(8):
             change = choose.choice(["reorder_cache", "batch_select_indices", "repeat", "crop", "copy", "shallow copy"])
             if change == "repeat":
@@ -71,7 +71,7 @@ def test_random_changes_to_a_cache(seed):
 def test_each_branch_of_a_copied_cache_is_a_whole_batch():
     model, prompt = tiny_model("qwen3_moe"), token_ids(2, 4)
     with record_routes(model) as recording:
-        cache = model(prompt, use_cache=True).cache
+        cache = cache_of(model(prompt, use_cache=True))
         first = extend(model, copy.deepcopy(cache), prompt)
         cache.batch_select_indices(torch.tensor([1]))
         second = extend(model, cache, prompt[1:], seed=2)
@@ -81,7 +81,7 @@ def test_each_branch_of_a_copied_cache_is_a_whole_batch():
 def test_reusing_the_cache_of_generate_leaves_its_routes():
     model, prompt = tiny_model("qwen3_moe"), token_ids(2, 4)
     with record_routes(model) as recording:
-        cache = model.generate(prompt, max_new_tokens=3, return_dict_in_generate=True).cache
+        cache = cache_of(model.generate(prompt, max_new_tokens=3, return_dict_in_generate=True))
         first = recording.routes
         cache.crop(-2)
         cache.reorder_cache(torch.tensor([1, 0]))
@@ -92,11 +92,12 @@ def test_reusing_the_cache_of_generate_leaves_its_routes():
 
 
 def test_a_reset_cache_begins_a_new_batch():
+    needs_the_pinned_transformers()
     model, first, second = tiny_model("qwen3_moe"), token_ids(2, 4), token_ids(3, 5, seed=1)
     with record_routes(model) as recording:
-        cache = model(first, use_cache=True).cache
+        cache = cache_of(model(first, use_cache=True))
         cache.reset()
-        model(second, cache=cache)
+        model(second, **continuing(cache))
     check_routes(model, recording, first, second)
 
 
@@ -122,7 +123,7 @@ def swap_in_place(cache):
 def test_a_change_that_would_lose_track_of_routes_is_refused(change, sequences, message, inference):
     model, prompt = tiny_model("qwen3_moe"), token_ids(2, 4)
     with record_routes(model) as recording, torch.inference_mode() if inference else torch.no_grad():
-        cache = model(prompt, use_cache=True).cache
+        cache = cache_of(model(prompt, use_cache=True))
         change(cache)
         with pytest.raises(ValueError, match=message):
             extend(model, cache, prompt[:sequences])
@@ -133,5 +134,5 @@ def test_a_change_that_would_lose_track_of_routes_is_refused(change, sequences, 
 def test_recording_keeps_no_cache_alive():
     model = tiny_model("qwen3_moe")
     with record_routes(model):
-        keys = weakref.ref(model(token_ids(), use_cache=True).cache.layers[0].keys)
+        keys = weakref.ref(cache_of(model(token_ids(), use_cache=True)).layers[0].keys)
         assert keys() is None

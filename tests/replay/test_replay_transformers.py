@@ -6,7 +6,17 @@ from contextlib import contextmanager
 import pytest
 import torch
 from part_wrappers import WRAPPERS, with_lora_on
-from tiny_models import FAMILIES, NUM_EXPERTS, TOP_K, tiny_config, tiny_model, token_ids
+from tiny_models import (
+    FAMILIES,
+    NUM_EXPERTS,
+    TOP_K,
+    cache_of,
+    continuing,
+    enable_checkpointing,
+    tiny_config,
+    tiny_model,
+    token_ids,
+)
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_hal.integrations.transformers import register
@@ -102,7 +112,7 @@ def test_checkpointing_replays_even_after_the_block(family, reentrant):
         with replay_routes(model, routes):
             loss = unreplayed + model(tokens, labels=tokens, use_cache=False).loss
         results.append(loss_and_gradients(model, loss))
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        enable_checkpointing(model, {"use_reentrant": reentrant})
     torch.testing.assert_close(*results)
     with record_routes(model) as recording:
         model(tokens, labels=tokens).loss.backward()
@@ -186,9 +196,9 @@ def test_several_generates_follow_one_another():
 def test_a_decoding_loop_is_followed_by_its_cache():
     model, tokens = tiny_model("qwen3_moe"), token_ids(2, 6)
     with record_routes(model) as recording:
-        cache = model(tokens[:, :4], use_cache=True).cache
-        model(tokens[:, 4:5], cache=cache)
-        model(input_ids=tokens[:, 5:], cache=cache)
+        cache = cache_of(model(tokens[:, :4], use_cache=True))
+        model(tokens[:, 4:5], **continuing(cache))
+        model(input_ids=tokens[:, 5:], **continuing(cache))
     assert torch.equal(recording.routes, routes_of(model, tokens))
 
 

@@ -82,7 +82,7 @@ class QuantizedWeight:
     ) -> _Self:
         """The weight with these tensors and `blocks`, sharing their memory. Codes may come as uint8.
 
-        Leave out the check only for a weight that goes straight to an operator, whose plan has made it.
+        Leave out the check only for a weight that has had it, or has no elements.
         """
         fields = cls._fields(codes, scale, zeros, blocks)
         if check or torch.compiler.is_compiling():
@@ -90,6 +90,11 @@ class QuantizedWeight:
         weight = object.__new__(cls)
         weight.__dict__.update(zip(cls.__match_args__, fields))  # noqa: B905 (strict costs more than the rest)
         return weight
+
+    @classmethod
+    def arguments_of(cls, codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> WeightArguments:
+        """`from_parts(...).arguments()`, unchecked, since an op's plan has made the check."""
+        return codes, scale, zeros, cls.format, blocks
 
     @property
     def blocks(self) -> Blocks:

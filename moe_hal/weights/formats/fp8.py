@@ -65,6 +65,12 @@ class Fp8Weight(QuantizedWeight):
         grid = self.scale[(..., *(None,) * (3 - self.scale.ndim))]
         return self.codes, grid, None, self.format, (rows // max(grid.shape[1], 1), columns, 1)
 
+    @classmethod
+    def arguments_of(cls, codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> WeightArguments:
+        if scale.ndim != 3:
+            return cls.from_parts(codes, scale, zeros, blocks, check=False).arguments()
+        return codes.view(torch.float8_e4m3fn), scale, None, cls.format, blocks if blocks[0] else (0, 0, 1)
+
     @property
     def blocks(self) -> Blocks:
         return (0, 0, self.parts) if self.block is None else (self.block[0], self.block[1], self.parts)

@@ -179,7 +179,8 @@ def test_a_decoding_step_takes_five_launches_after_the_routers_matmul(subject, r
     recorder.runner.launch = lambda kernel, *_, **__: log.append(kernel.fn.__name__.removesuffix("_kernel"))
     with torch.no_grad(), TorchLaunches(log):
         layer(x)
-    assert log == ["aten.full.default", "schedule", "gemm", "route", "sort", "gemm", "gemm", "combine"]
+    # On a card, filling the router's one offset comes first. The host keeps that tensor.
+    assert log == ["schedule", "gemm", "route", "sort", "gemm", "gemm", "combine"]
 
 
 def test_a_tiny_qwen3_moe_matches_eager(monkeypatch):

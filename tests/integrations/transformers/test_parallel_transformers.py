@@ -104,7 +104,8 @@ def mistake_shares(folder, split):
         unpickled(files_of_all_ranks(experts)[1 - rank], weights_only=False)
     with pytest.raises(ValueError, match=r"disagree on the values of .*down_proj"):
         load_sharded(folder / str(rank), world_mesh(), AllReduce(split))
-    assert_close(copy.deepcopy(model)(ids).logits, expected)
+    # In torch 2.10, the refused `fully_shard` has left state that cannot be copied.
+    assert_close((copy.deepcopy(model) if torch.__version__ >= "2.11" else model)(ids).logits, expected)
 
 
 @pytest.mark.parametrize("split", SPLITS)
@@ -116,6 +117,7 @@ def test_a_share_is_not_mistaken_for_the_whole(tmp_path, split):
 
 
 @pytest.mark.parametrize(("option", "sampling"), [("--ep", []), ("--tp", ["--temperature", "1"])])
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="gloo prints among the answer")
 def test_generate_under_torchrun_gives_one_process_s_answer_once(tmp_path, option, sampling):
     save_tiny_model(tmp_path)
     command = ["generate", "--model", str(tmp_path), "--prompt", "Hello", "--max-new-tokens", "12", *sampling]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny_models import FAMILIES, save_tiny_model, tiny_model, token_ids
+from tiny_models import FAMILIES, enable_checkpointing, save_tiny_model, tiny_model, token_ids
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
@@ -61,7 +61,7 @@ def test_training_gives_the_same_losses_as_eager(checkpointing):
     def losses(implementation):
         model = tiny_model("qwen3_moe", implementation, output_router_logits=True).train()
         if checkpointing:
-            model.activation_checkpointing_enable()
+            enable_checkpointing(model)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
         history = []
         for _ in range(5):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny_models import NUM_EXPERTS, TOP_K, tiny_model
+from tiny_models import NUM_EXPERTS, TOP_K, needs_the_pinned_transformers, tiny_model
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -74,6 +74,8 @@ def subclassed(module, **members):
 
 def with_gate_of(family, **settings):
     """Mixtral's weights, with another family's `_apply_gate` and every setting that one of those reads."""
+    if family in ("bailing_hybrid", "beam", "hy_v4_vl", "inkling2", "inkling2_loop", "step3p7"):
+        needs_the_pinned_transformers()
     code = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     [owner] = [value for name, value in vars(code).items() if name.endswith("Experts") and "_apply_gate" in vars(value)]
     module = subclassed(experts_of("mixtral"), _apply_gate=owner._apply_gate)
@@ -99,6 +101,7 @@ OVERRIDES = {
 
 
 def test_every_override_in_transformers_is_listed():
+    needs_the_pinned_transformers()
     sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     assert {path.parent.name for path in sources if re.search(rb"def _apply_gate", path.read_bytes())} == set(OVERRIDES)
 
@@ -193,6 +196,7 @@ def test_code_changed_after_a_first_call_is_run(change):
 
 
 def test_a_subclass_that_keeps_the_gate_is_fused():
+    needs_the_pinned_transformers()
     assert fusable_activation(subclassed(experts_of("gpt_oss"))) == OVERRIDES["gpt_oss"]
 
 
@@ -263,6 +267,7 @@ def test_ungated_experts_with_biases():
 
 
 def test_a_gate_and_one_norm_for_all_experts():
+    needs_the_pinned_transformers()
     config = transformers.MuseSparkTextConfig(
         moe_hidden_size=HIDDEN, moe_intermediate_size=24, num_local_experts=NUM_EXPERTS
     )
@@ -305,6 +310,7 @@ def test_a_rank_with_no_routes_gives_zeros(family):
 
 @pytest.mark.parametrize("family", PATHS)
 def test_without_expert_parallelism_an_id_out_of_range_raises(family):
+    needs_the_pinned_transformers()
     x, ids, weights = inputs()
     with pytest.raises(ValueError, match="ids"):
         results(experts_of(family), "moe_hal", x, ids + 1, weights)

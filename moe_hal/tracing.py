@@ -1,0 +1,13 @@
+"""Whether torch is turning the running code into a program."""
+
+import torch
+
+
+def is_exporting() -> bool:
+    """In torch 2.10, `torch.compiler.is_exporting` also says yes under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_traced() -> bool:
+    """Whether a tensor that is made now may be a tracer's, and so must not be kept."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
