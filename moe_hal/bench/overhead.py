@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -47,16 +48,17 @@ def _calls(dtype: torch.dtype, device: str | None, place: torch.device) -> dict[
     logits = torch.randn(1, _ROUTED_EXPERTS, device=place)
     x = torch.randn(1, 1, _HIDDEN, dtype=dtype, device=place)
     weights, ids = moe_hal.route(logits[:, :_EXPERTS], _TOP_K, device=device)
+    on: dict[str, Any] = {} if device is None else {"device": device}
     calls: dict[str, Callable[[], object]] = {
         UNIT: partial(plain_route, logits, _ROUTED_TOP_K),
-        "route": partial(moe_hal.route, logits, _ROUTED_TOP_K, device=device),
+        "route": partial(moe_hal.route, logits, _ROUTED_TOP_K, **on),
     }
     for format in FORMATS:
         layer = moe_hal.MoE(_HIDDEN, _WIDTH, _EXPERTS, _TOP_K, dtype=dtype, device=device).to(place).eval()
         if format != "dense":
             layer.experts.quantize(format)
         w13, w2 = layer.experts.local("w13"), layer.experts.local("w2")
-        calls[f"fused_experts, {format}"] = partial(moe_hal.fused_experts, x[0], w13, w2, weights, ids, device=device)
+        calls[f"fused_experts, {format}"] = partial(moe_hal.fused_experts, x[0], w13, w2, weights, ids, **on)
         calls[f"MoE, {format}"] = partial(layer, x)
     return calls
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 
 from moe_hal.backend.contract import ExpertWeights
 from moe_hal.backend.selection import Device
@@ -57,19 +57,30 @@ def fused_experts(
         b2: [E, H].
         expert_map: Global id to local id, or -1 for elsewhere. `ids` are then global, and the weights local.
     """
-    if torch._C._is_any_autocast_enabled():
+    if _is_any_autocast_enabled():
         x = checks.autocast("x", x)
     up, down = weight_arguments("w13", w13), weight_arguments("w2", w2)
     name = "" if device is None else checks.device_name(device)
-    if isinstance(activation, Activation):
-        options = activation.kind, activation.clamp, activation.interleaved, name, activation.alpha, activation.beta
+    if type(activation) is str or not isinstance(activation, Activation):
+        rest = b13, b2, activation, None, False, name, _ALPHA, _BETA
     else:
-        options = activation, None, False, name, _ALPHA, _BETA
-    training = torch.is_grad_enabled() and any(
-        getattr(each, "requires_grad", False) for each in (x, up[0], down[0], weights, b13, b2)
-    )
-    result = FUSED_EXPERTS(x, weights, ids, expert_map, training, *up, *down, b13, b2, *options)
+        rest = (
+            b13,
+            b2,
+            activation.kind,
+            activation.clamp,
+            activation.interleaved,
+            name,
+            activation.alpha,
+            activation.beta,
+        )
+    training = is_grad_enabled() and _any_requires_grad(x, up[0], down[0], weights, b13, b2)
+    result = FUSED_EXPERTS(x, weights, ids, expert_map, training, *up, *down, *rest)
     return result[0] if type(result) is tuple else result  # type: ignore[no-any-return]
+
+
+def _any_requires_grad(*arguments: object) -> bool:
+    return any(getattr(each, "requires_grad", False) for each in arguments)
 
 
 def _validate(x: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, keep: bool, *rest: Any) -> Call:

@@ -32,8 +32,8 @@ Values = SimpleNamespace
 
 def watched() -> bool:
     """Whether a mode, a profiler or forward-mode differentiation must see each op."""
-    return bool(
-        _len_torch_dispatch_stack()
+    return (
+        _len_torch_dispatch_stack() > 0
         or _is_torch_function_mode_enabled()
         or _profiler_enabled()
         or profiler._is_profiler_enabled

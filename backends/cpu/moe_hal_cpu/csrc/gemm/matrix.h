@@ -13,14 +13,15 @@ struct Grid {
   const char* data = nullptr;
   DType dtype = DType::kByte;
   int64_t row_stride = 0, column_stride = 0;
-  const char* end = nullptr;  // Just past the last element.
+  const char* end = nullptr;  // Just past the last expert's last element.
 
   static Grid of_expert(const Tensor& tensor, int64_t expert) {
     if (!tensor) return {};
     const int64_t bytes = bytes_of(tensor.dtype);
     Grid grid{tensor.as<char>() + expert * tensor.stride[0] * bytes, tensor.dtype, tensor.stride[1] * bytes,
               tensor.size[2] == 1 ? bytes : tensor.stride[2] * bytes};
-    grid.end = grid.at(tensor.size[1] - 1, tensor.size[2] - 1) + bytes;
+    const int64_t to_last_expert = (tensor.size[0] - 1 - expert) * tensor.stride[0] * bytes;
+    grid.end = grid.at(tensor.size[1] - 1, tensor.size[2] - 1) + to_last_expert + bytes;
     return grid;
   }
 
