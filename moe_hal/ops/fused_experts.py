@@ -61,6 +61,7 @@ def fused_experts(
         x = checks.autocast("x", x)
     up, down = weight_arguments("w13", w13), weight_arguments("w2", w2)
     name = "" if device is None else checks.device_name(device)
+    rest: tuple[object, ...]
     if type(activation) is str or not isinstance(activation, Activation):
         rest = b13, b2, activation, None, False, name, _ALPHA, _BETA
     else:
