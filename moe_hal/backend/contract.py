@@ -127,6 +127,8 @@ class Kernels:
 
     Attributes:
         formats: The weight formats that `grouped_gemm` and `fused_experts` read. They are never handed another.
+        quantizes_activations: The formats for which those two round their input rows to 8 bits when
+            `Weight.quantize_activations` allows it. With any other format, that is always false.
         activations: The activations that `fused_experts` and `fused_activation_grad` compute, each as its
             `Activation.name`: its kind, or `"gpt_oss_alpha_beta"` for gpt-oss's gate with another alpha or beta.
         dtypes: The float types that the backend serves.
@@ -157,6 +159,7 @@ class Kernels:
     batch_invariant: bool = False
     detail: str = ""
     spin: Callable[[torch.dtype], int] | None = None
+    quantizes_activations: tuple[str, ...] = ()
 
     @property
     def own(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from moe_hal.backend import composed
 from moe_hal.backend.contract import (
@@ -51,6 +52,14 @@ class Dispatcher(CompleteKernels):
             yield
         finally:
             self.observer = previous
+
+    def with_declared_rounding(self, argument: Any) -> Any:
+        """Takes the permission to round activations from each weight for whose format the backend keeps floats."""
+        if isinstance(argument, Weight):
+            return argument if argument.format in self.own.quantizes_activations else Weight._make(argument)
+        if isinstance(argument, tuple):
+            return tuple.__new__(type(argument), map(self.with_declared_rounding, argument))
+        return argument
 
     def planned(self, name: str, arguments: tuple[object, ...]) -> PlannedKernel | None:
         """The backend's own kernel for these arguments, if it plans."""

@@ -120,7 +120,7 @@ def _packer(fields: tuple[Any, ...], tensors: list[Tensor]) -> tuple[tuple[bytes
 
 
 def _weight(weight: Weight) -> tuple[Any, ...]:
-    return FORMATS.index(weight.format), *weight[1:]
+    return FORMATS.index(weight.format), *weight[1:], weight.quantize_activations
 
 
 def _activation(activation: Activation) -> tuple[Any, ...]:

@@ -81,6 +81,13 @@ def check_factor(name: str, value: float) -> float:
     return value if isinstance(value, torch.SymFloat) else float(value)
 
 
+def check_flag(name: str, value: bool) -> bool:
+    # "false" and "int8" would both count as true.
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but is {value!r}")
+    return value
+
+
 def check_fits_int32(name: str, count: int, what: str) -> None:
     # A symbolic count is checked when the program runs. Asking now would bound an exported program's dimension.
     if not isinstance(count, torch.SymInt) and count >= INT32_MAX:

@@ -42,6 +42,7 @@ def fused_experts(
     b13: Tensor | None = None,
     b2: Tensor | None = None,
     expert_map: Tensor | None = None,
+    quantize_activations: bool = False,
     device: Device = None,
 ) -> Tensor:
     """Gives y[t] = Σ_k weights[t, k] · (w2_e · act(w13_e · x[t] + b13_e) + b2_e), where e = ids[t, k].
@@ -56,14 +57,17 @@ def fused_experts(
         b13: [E, 2I] or [E, I], in any float type.
         b2: [E, H].
         expert_map: Global id to local id, or -1 for elsewhere. `ids` are then global, and the weights local.
+        quantize_activations: Lets the backend round the input rows of each quantised weight's GEMM to 8 bits.
+            Backward treats that rounding as the identity.
     """
     if _is_any_autocast_enabled():
         x = checks.autocast("x", x)
     up, down = weight_arguments("w13", w13), weight_arguments("w2", w2)
     name = "" if device is None else checks.device_name(device)
+    rounding = quantize_activations is not False and checks.check_flag("quantize_activations", quantize_activations)
     rest: tuple[object, ...]
     if type(activation) is str or not isinstance(activation, Activation):
-        rest = b13, b2, activation, None, False, name, _ALPHA, _BETA
+        rest = b13, b2, activation, None, False, name, _ALPHA, _BETA, rounding
     else:
         rest = (
             b13,
@@ -74,6 +78,7 @@ def fused_experts(
             name,
             activation.alpha,
             activation.beta,
+            rounding,
         )
     training = is_grad_enabled() and _any_requires_grad(x, up[0], down[0], weights, b13, b2)
     result = FUSED_EXPERTS(x, weights, ids, expert_map, training, *up, *down, *rest)
@@ -86,10 +91,10 @@ def _any_requires_grad(*arguments: object) -> bool:
 
 def _validate(x: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, keep: bool, *rest: Any) -> Call:
     checks.check_floats("x", x, "[T, H]", (None, None))
-    (tokens, hidden), activation = x.shape, as_activation(*rest[12:])
-    w2 = as_weight("w2", rest[5:10], "[E, H, I]", (None, hidden, None), x)
+    (tokens, hidden), activation, rounding = x.shape, as_activation(*rest[12:18]), rest[18]
+    w2 = as_weight("w2", rest[5:10], "[E, H, I]", (None, hidden, None), x, rounding)
     experts, rows, legend = w2.shape[0], activation.projections * w2.shape[2], "2I" if activation.gated else "I"
-    w13 = as_weight("w13", rest[:5], f"[E, {legend}, H]", (experts, rows, hidden), x)
+    w13 = as_weight("w13", rest[:5], f"[E, {legend}, H]", (experts, rows, hidden), x, rounding)
     b13 = as_bias("b13", rest[10], f"[E, {legend}]", (experts, rows), x)
     b2 = as_bias("b2", rest[11], "[E, H]", (experts, hidden), x)
     chosen = checks.as_ids("ids", ids, "[T, K]", (tokens, None), x)
@@ -124,21 +129,22 @@ def _backward(kept: Values, grad: Tensor) -> dict[str, Tensor]:
     preactivation = kept.preactivation
     if not kept.keep_preactivation:  # The call was traced with no gradient in view, as an exported program may be.
         rows = GATHER_ROWS(kept.x, order, top_k, device)
-        preactivation = GROUPED_GEMM(rows, offsets, kept.b13, False, False, *w13, device)
+        preactivation = GROUPED_GEMM(rows, offsets, kept.b13, False, False, *w13, device, kept.quantize_activations)
         del rows
 
     grad_rows = GATHER_ROWS(grad, order, top_k, device)
     row_weights = gather_values(kept.weights.to(sum_dtype(grad.dtype)), order, device)
     activation = kept.kind, kept.clamp, kept.interleaved, device, kept.alpha, kept.beta
     grad_preactivation, weighted_hidden, grad_row_weights = ACTIVATION_GRAD(
-        preactivation, GROUPED_GEMM(grad_rows, offsets, None, True, False, *w2, device), row_weights, *activation
+        preactivation, GROUPED_GEMM(grad_rows, offsets, None, True, False, *w2, device, False), row_weights, *activation
     )
 
     found = {}
     if "weights" in wanted:
         if kept.b2 is not None:
             b2 = kept.b2.to(grad.dtype)[:, None], None, None, "dense", (0, 0, 1)
-            grad_row_weights = grad_row_weights + GROUPED_GEMM(grad_rows, offsets, None, False, True, *b2, device)[:, 0]
+            through_bias = GROUPED_GEMM(grad_rows, offsets, None, False, True, *b2, device, False)
+            grad_row_weights = grad_row_weights + through_bias[:, 0]
         found["weights"] = gather_values(grad_row_weights, slots, device)
     if "w2" in wanted:
         found["w2"] = weight_grad(grad_rows, weighted_hidden, offsets, device, transposed=is_transposed(kept.w2))
@@ -146,7 +152,7 @@ def _backward(kept: Values, grad: Tensor) -> dict[str, Tensor]:
         found["b2"] = sum_runs(grad_rows, row_weights, offsets, device, wide=True)
     del grad_rows, weighted_hidden  # So that only one [N, H] tensor is alive at a time.
     if "x" in wanted:
-        rows = GROUPED_GEMM(grad_preactivation, offsets, None, True, False, *w13, device)
+        rows = GROUPED_GEMM(grad_preactivation, offsets, None, True, False, *w13, device, False)
         found["x"] = COMBINE(rows, slots, None, device)
         del rows
     if "w13" in wanted:
@@ -159,8 +165,8 @@ def _backward(kept: Values, grad: Tensor) -> dict[str, Tensor]:
 
 FUSED_EXPERTS = Op(
     "fused_experts(Tensor x, Tensor weights, Tensor ids, Tensor? expert_map, bool keep_preactivation, "
-    f"{weight_schema('w13')}, {weight_schema('w2')}, Tensor? b13, Tensor? b2, {ACTIVATION_AND_DEVICE}) "
-    "-> (Tensor, Tensor)",
+    f"{weight_schema('w13')}, {weight_schema('w2')}, Tensor? b13, Tensor? b2, {ACTIVATION_AND_DEVICE}, "
+    "bool quantize_activations=False) -> (Tensor, Tensor)",
     _validate,
     _flops,
 )

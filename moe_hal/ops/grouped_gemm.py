@@ -24,6 +24,7 @@ def grouped_gemm(
     *,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    quantize_activations: bool = False,
     device: Device = None,
 ) -> Tensor:
     """Multiplies each expert's run of rows by its weight, as `linear` would. Rows after the last run give zeros.
@@ -34,6 +35,7 @@ def grouped_gemm(
         offsets: [E], where each expert's rows end.
         bias: [E, out], in any float type.
         out_dtype: `torch.float32` to get the sums unrounded. Left out, the result has the type of `rows`.
+        quantize_activations: Lets the backend round `rows` to 8 bits if the weight is quantised. Backward never does.
     """
     if torch._C._is_any_autocast_enabled():
         rows = checks.autocast("rows", rows)
@@ -41,7 +43,8 @@ def grouped_gemm(
     if wide and (out_dtype != torch.float32 or rows.dtype == torch.float64):
         raise TypeError(f"out_dtype must be {rows.dtype}, like rows, or float32 for 16-bit rows, but is {out_dtype}")
     name = "" if device is None else checks.device_name(device)
-    result: Tensor = GROUPED_GEMM(rows, offsets, bias, False, wide, *weight_arguments("weight", weight), name)
+    rounding = quantize_activations is not False and checks.check_flag("quantize_activations", quantize_activations)
+    result: Tensor = GROUPED_GEMM(rows, offsets, bias, False, wide, *weight_arguments("weight", weight), name, rounding)
     return result
 
 
@@ -54,7 +57,8 @@ def _validate(rows: Tensor, offsets: Tensor, bias: Tensor | None, untransposed: 
     lone = others[2] == "dense" and getattr(data, "ndim", 0) == 2 and getattr(offsets, "shape", None) == (1,)
     if lone:
         check_storage("weight", data)
-    weight = as_weight("weight", (data[None] if lone else data, *others), "[E, out, in]", sizes, rows)
+    rounding = rest[6] and not untransposed
+    weight = as_weight("weight", (data[None] if lone else data, *others), "[E, out, in]", sizes, rows, rounding)
     experts, columns = weight.shape[0], weight.shape[2 if untransposed else 1]
     ends = checks.as_indices("offsets", offsets, "[E]", (experts,), rows)
     added = as_bias("bias", bias, "[E, out]", (experts, columns), rows)
@@ -77,7 +81,7 @@ def _backward(kept: Values, grad: Tensor) -> dict[str, Tensor]:
     found = {}
     if "rows" in kept.wanted:
         found["rows"] = GROUPED_GEMM(
-            grad, offsets, None, not kept.untransposed, False, *kept_weight(kept, "weight"), device
+            grad, offsets, None, not kept.untransposed, False, *kept_weight(kept, "weight"), device, False
         )
     if "weight" in kept.wanted:
         left, right = (kept.rows, grad) if kept.untransposed else (grad, kept.rows)
@@ -91,7 +95,7 @@ def _backward(kept: Values, grad: Tensor) -> dict[str, Tensor]:
 # rows · Wᵀ + bias, or rows · W if `untransposed`. With `wide`, the fp32 sums are not rounded.
 GROUPED_GEMM = Op(
     "grouped_gemm(Tensor rows, Tensor offsets, Tensor? bias, bool untransposed, bool wide, "
-    f"{weight_schema('weight')}, str device) -> Tensor",
+    f"{weight_schema('weight')}, str device, bool quantize_activations=False) -> Tensor",
     _validate,
     _flops,
 )

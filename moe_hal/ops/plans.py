@@ -110,13 +110,14 @@ class Plan:
         self.unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
 
         numbers = map(_Operand, range(len(wanted)))
-        self._template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, call.arguments)
+        template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, call.arguments)
         self._kernel, self._device_type = call.kernel, given[0].device.type
         self._under_autocast = autocasting(self._device_type)  # It is among the dispatch keys.
         self._kernels = _kernels_for(requested, given[0])
         if not all(tensor.numel() for tensor in tensors):
             # Then there are only indices to check and fills to write, which no backend should have to repeat.
             self._kernels = _REFERENCE
+        self._template = self._kernels.with_declared_rounding(template)
         self._planned = self._kernels.planned(call.kernel, self._template) if isinstance(call.kernel, str) else None
         self._launchers: dict[Hashable, Launcher] = {}
 

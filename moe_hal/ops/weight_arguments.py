@@ -8,7 +8,7 @@ from torch._C import _is_any_autocast_enabled
 
 from moe_hal.ops import checks
 from moe_hal.weights.formats import FORMAT_TYPES, QuantizedWeight
-from moe_hal.weights.operand import Weight, WeightArguments
+from moe_hal.weights.operand import Weight, WeightArguments, WeightForRoundedRows
 from moe_hal.weights.stored import StoredWeight
 
 _QUANTIZED = QuantizedWeight, StoredWeight
@@ -39,7 +39,7 @@ def is_transposed(weight: Tensor) -> bool:
     return bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
 
 
-def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Tensor) -> Weight:
+def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Tensor, rounding: bool) -> Weight:
     data, scale, zeros, format, blocks = arguments
     if format == "dense":
         if isinstance(data, Tensor) and data.element_size() == 1:
@@ -59,7 +59,7 @@ def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Te
     same_tensors = operand.data is data and operand.scale is scale and operand.zeros is zeros
     if not same_tensors or (data.numel() and blocks[0] and blocks != operand[4:]):
         raise TypeError(f"{name} does not hold {format} in the form that this call was traced with")
-    return operand
+    return WeightForRoundedRows._make(operand) if rounding else operand
 
 
 def as_bias(name: str, bias: Tensor | None, legend: str, sizes: checks.Sizes, x: Tensor) -> Tensor | checks.Cast | None:

@@ -48,6 +48,14 @@ class Weight(NamedTuple):
         """E, out and in, counted in elements."""
         return shape_of(self)
 
+    @property
+    def quantize_activations(self) -> bool:
+        """Whether the rows that meet this weight may be rounded to 8 bits, as `moe_hal.reference.kernels` specifies.
+
+        It is true only in a forward pass, and for a format in the backend's `Kernels.quantizes_activations`.
+        """
+        return False
+
     def expert(self, index: int, dtype: torch.dtype) -> Tensor:
         """One expert's [out, in] values, computed in fp32 or wider and then given as `dtype`."""
         if self.scale is None:
@@ -65,6 +73,16 @@ class Weight(NamedTuple):
         column_block = torch.arange(columns, device=grid.device) // self.block_columns
         runs = grid.reshape(self.parts, grid.shape[0] // self.parts, grid.shape[1])
         return runs[:, row_block].flatten(0, 1)[:, column_block]
+
+
+class WeightForRoundedRows(Weight):
+    """A `Weight` that carries the permission. That is no field, since a kernel may unpack the seven."""
+
+    __slots__ = ()
+
+    @property
+    def quantize_activations(self) -> bool:
+        return True
 
 
 def shape_of(weight: Weight) -> tuple[int, int, int]:

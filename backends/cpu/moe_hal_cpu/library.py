@@ -55,7 +55,14 @@ def open_library(path: Path, detail: str) -> Kernels:
         return int(library.moe_spin(DTYPE_CODES[dtype], torch.get_num_threads(), _SPIN_ROUNDS))
 
     return bind(
-        library, _launch, formats=_FORMATS, activations=_ACTIVATIONS, batch_invariant=True, detail=detail, spin=spin
+        library,
+        _launch,
+        formats=_FORMATS,
+        quantizes_activations=("int4", "mxfp4"),
+        activations=_ACTIVATIONS,
+        batch_invariant=True,
+        detail=detail,
+        spin=spin,
     )
 
 

@@ -78,6 +78,7 @@ struct Weight {
   Format format;
   Tensor data, scale, zeros;
   int64_t block_rows, block_columns, parts;
+  int64_t quantize_activations = 0;  // 1 if the rows that meet this weight may be rounded to 8 bits.
 
   MOE_INLINE bool has_nibbles() const { return moe::has_nibbles(format); }
   MOE_INLINE int64_t experts() const { return data.size[0]; }
