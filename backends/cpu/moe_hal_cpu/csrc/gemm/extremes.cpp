@@ -28,40 +28,31 @@ MOE_INLINE Ints lanes_where(int64_t size, Test test) {
   return found;
 }
 
-MOE_INLINE bool any_lane(Ints mask) { return largest(mask & 1); }
+template <Ints kTest(Floats)>
+bool any_input(Line input, int64_t depth) {
+  Ints found;
+  with_float_dtype(input.dtype, [&](auto dtype) {
+    const Line line{input.data, dtype, input.stride};
+    found = lanes_where(
+        depth, [&](int64_t index, int count) __attribute__((always_inline)) { return kTest(line.read(index, count)); });
+  });
+  return any_lane(found);
+}
 
-template <class Math>
-struct PackedRow {
-  static constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
-  Workspace& space;
-  int rows, row;
-  int64_t depth;
-
-  MOE_INLINE Floats read(uint64_t index) const {
-    const char* block = reinterpret_cast<char*>(space.packed_input(index / kBlockDepth, rows) + row * kBlockSteps);
-    return Line::read_vector(Math::kDType, block + index % kBlockDepth * bytes_of(Math::kDType));
+float times_scaled_weights(Line input, const Matrix& matrix, int64_t column) {
+  float total = 0;
+  for (int64_t first = 0; first < matrix.columns; first += kBlockSteps) {
+    const int64_t size = std::min<int64_t>(kBlockSteps, matrix.columns - first);
+    float weights[kBlockSteps] = {};
+    matrix.read_values(column, first, size, weights);
+    Floats partial = {};
+    for_vectors(size, [&](int64_t index, int count) {
+      partial = fma(input.read(first + index, count), load<Floats>(weights + index), partial);
+    });
+    total += sum_lanes(partial);
   }
-
-  template <Ints kTest(Floats)>
-  bool any() const {
-    return any_lane(lanes_where(depth, [&](int64_t index, int) { return kTest(read(index)); }));
-  }
-
-  float times_scaled_weights(const Matrix& matrix, int64_t column) const {
-    float total = 0;
-    for (int64_t first = 0; first < depth; first += kBlockDepth) {
-      const int64_t count = std::min(kBlockDepth, depth - first);
-      float weights[kBlockDepth] = {};
-      matrix.read_values(column, first, count, weights);
-      Floats partial = {};
-      for (int64_t index = 0; index < count; index += kLanes) {
-        partial = fma(read(first + index), load<Floats>(weights + index), partial);
-      }
-      total += sum_lanes(partial);
-    }
-    return total;
-  }
-};
+  return total;
+}
 
 bool has_large_scale(const Matrix& matrix, Range columns) {
   const int64_t groups = ceil_div(matrix.columns, matrix.block_columns), last = matrix.scale_row(columns.end - 1);
@@ -74,48 +65,38 @@ bool has_large_scale(const Matrix& matrix, Range columns) {
   return any_lane(found);
 }
 
-template <class Math>
-void mend_overflows(const PackedRow<Math>& input, const Strip& strip, float* sums) {
+void mend_overflows(Line input, const Strip& strip, float* sums) {
   const int64_t width = strip.columns.size();
   const auto overflowed = [&](int64_t index, int) { return is_not_finite(load<Floats>(sums + index)); };
   if (!any_lane(lanes_where(width, overflowed))) return;
   // No order of summation would give these a finite result.
-  if (input.template any<is_not_finite>()) return;
+  if (any_input<is_not_finite>(input, strip.matrix.columns)) return;
   for (int64_t i = 0; i < width; i++) {
-    if (!std::isfinite(sums[i])) sums[i] = input.times_scaled_weights(strip.matrix, strip.columns.begin + i);
+    if (!std::isfinite(sums[i])) sums[i] = times_scaled_weights(input, strip.matrix, strip.columns.begin + i);
   }
 }
 
 }  // namespace
 
-template <class Math>
-bool has_tiny_input(Workspace& space, int rows, int64_t depth) {
-  for (int row = 0; row < rows; row++) {
-    if (PackedRow<Math>{space, rows, row, depth}.template any<is_tiny>()) return true;
+bool has_tiny_input(const Line* inputs, int rows, int64_t depth) {
+  for (int row = 0; row < rows && inputs[row].dtype != DType::kFloat16; row++) {
+    if (any_input<is_tiny>(inputs[row], depth)) return true;
   }
   return false;
 }
 
-template <class Math>
-void mend_extremes(Workspace& space, int rows, bool tiny_input, const Strip& strip, Sums sums) {
+void mend_extremes(const Line* inputs, int rows, bool tiny_input, const Strip& strip, Sums sums) {
   const Matrix& matrix = strip.matrix;
-  for (int row = 0; row < rows; row++) mend_overflows<Math>({space, rows, row, matrix.columns}, strip, sums.row(row));
+  for (int row = 0; row < rows; row++) mend_overflows(inputs[row], strip, sums.row(row));
   if (!tiny_input || !has_large_scale(matrix, strip.columns)) return;
   for (int64_t column = strip.columns.begin; column < strip.columns.end; column++) {
     if (!has_large_scale(matrix, {column, column + 1})) continue;
     for (int row = 0; row < rows; row++) {
-      const PackedRow<Math> input{space, rows, row, matrix.columns};
-      if (!input.template any<is_tiny>()) continue;
-      sums.row(row)[column - strip.columns.begin] = input.times_scaled_weights(matrix, column);
+      const Line input = inputs[row];
+      if (!any_input<is_tiny>(input, matrix.columns)) continue;
+      sums.row(row)[column - strip.columns.begin] = times_scaled_weights(input, matrix, column);
     }
   }
 }
-
-template bool has_tiny_input<FloatMath>(Workspace&, int, int64_t);
-template void mend_extremes<FloatMath>(Workspace&, int, bool, const Strip&, Sums);
-#ifdef MOE_HAS_BF16_PAIRS
-template bool has_tiny_input<PairMath>(Workspace&, int, int64_t);
-template void mend_extremes<PairMath>(Workspace&, int, bool, const Strip&, Sums);
-#endif
 
 }  // namespace moe::cpu

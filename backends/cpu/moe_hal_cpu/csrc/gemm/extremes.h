@@ -6,16 +6,13 @@
 #pragma once
 
 #include "gemm/product.h"
-#include "gemm/workspace.h"
 
 namespace moe::cpu {
 
-// Whether any packed row has a value so small that its product with a code may underflow.
-template <class Math>
-bool has_tiny_input(Workspace& space, int rows, int64_t depth);
+// Whether any input row has a value so small that its product with a code may underflow.
+bool has_tiny_input(const Line* inputs, int rows, int64_t depth);
 
 // Call it once a kernel has written `sums`. `tiny_input` is the answer of `has_tiny_input`.
-template <class Math>
-void mend_extremes(Workspace& space, int rows, bool tiny_input, const Strip& strip, Sums sums);
+void mend_extremes(const Line* inputs, int rows, bool tiny_input, const Strip& strip, Sums sums);
 
 }  // namespace moe::cpu

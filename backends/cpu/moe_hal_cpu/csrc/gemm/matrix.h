@@ -44,7 +44,7 @@ struct Matrix {
   Grid data, scale, zeros;
   int64_t rows, columns;
   int64_t block_rows, block_columns, part_rows;
-  bool sums_down_columns;
+  bool sums_down_columns, quantize_activations;
 
   static Matrix of_expert(const Weight& weight, int64_t expert, bool untransposed) {
     Matrix matrix{weight.format,
@@ -56,7 +56,8 @@ struct Matrix {
                   weight.block_rows,
                   weight.block_columns,
                   weight.rows() / weight.parts,
-                  untransposed};
+                  untransposed,
+                  weight.quantize_activations != 0};
     // A transposed view is a contiguous matrix that is summed the other way.
     if (!matrix.quantized() && !matrix.data.has_contiguous_rows() && weight.data.stride[1] == 1) {
       std::swap(matrix.rows, matrix.columns);

@@ -1,6 +1,7 @@
 #include "gemm/product.h"
 
 #include "gemm/extremes.h"
+#include "gemm/integer/product.h"
 #include "gemm/microkernel.h"
 #include "gemm/panels.h"
 #include "gemm/stream_codes.h"
@@ -204,12 +205,25 @@ Workspace& workspace_at(Words* memory) { return *reinterpret_cast<Workspace*>(me
 }  // namespace
 
 int64_t Product::workspace_size(DType dtype, int64_t rows, int64_t depth) {
-  return sizeof(Workspace) / kVectorBytes + rows * padded_steps(dtype, depth) / kLanes + kBlockSteps;
+  const int64_t in_floats = sizeof(Workspace) / kVectorBytes + rows * padded_steps(dtype, depth) / kLanes + kBlockSteps;
+  return std::max(in_floats, IntegerProduct::workspace_size(rows, depth));
 }
 
 bool Product::prefers_wide_strips(const Matrix& matrix, int rows) const {
+  if (integer_bits(dtype_, matrix)) return true;
   return matrix.sums_down_columns ||
          with_math(dtype_, [&](auto math) { return streamer_for<decltype(math)>(matrix, rows, kTileColumns); });
+}
+
+void Product::reset(int64_t rows, const Matrix& matrix) {
+  rows_ = static_cast<int>(rows), depth_ = matrix.depth(), matrix_ = matrix;
+  integer_bits_ = integer_bits(dtype_, matrix);
+  tiny_input_.reset();
+}
+
+void Product::pack_inputs() {
+  if (integer_bits_) return IntegerProduct{workspace_, inputs_, rows_, integer_bits_}.pack(matrix_);
+  for (int row = 0; row < rows_; row++) pack_row(row, inputs_[row], inputs_[std::min(row + 2, rows_ - 1)]);
 }
 
 void Product::pack_row(int row, Line values, Line upcoming) {
@@ -239,14 +253,16 @@ void Product::multiply(const Strip& strip, const Strip* next, Sums sums) {
   with_math(dtype_, [&](auto math) {
     using Math = decltype(math);
     Workspace& space = workspace_at(workspace_);
-    if (const Streamer stream = streamer_for<Math>(strip.matrix, rows_, strip.columns.size())) {
+    if (integer_bits_) {
+      IntegerProduct{workspace_, inputs_, rows_, integer_bits_}.multiply(strip, next, sums);
+    } else if (const Streamer stream = streamer_for<Math>(strip.matrix, rows_, strip.columns.size())) {
       stream(space, rows_, strip, next, sums);
     } else {
       PanelGemm<Math>(space, rows_, strip, next, sums).run();
     }
-    if (!scales_partial_sums<Math>(strip.matrix)) return;
-    if (!tiny_input_) tiny_input_ = has_tiny_input<Math>(space, rows_, depth_);
-    mend_extremes<Math>(space, rows_, *tiny_input_, strip, sums);
+    if (!integer_bits_ && !scales_partial_sums<Math>(strip.matrix)) return;
+    if (!tiny_input_) tiny_input_ = has_tiny_input(inputs_, rows_, depth_);
+    mend_extremes(inputs_, rows_, *tiny_input_, strip, sums);
   });
 }
 

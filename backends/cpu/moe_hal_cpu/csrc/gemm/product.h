@@ -8,6 +8,9 @@
 
 namespace moe::cpu {
 
+// The most input rows at a time, which is enough to repay packing the panels.
+constexpr int64_t kMostBlockRows = 192;
+
 // Some of a matrix's output columns.
 struct Strip {
   Matrix matrix;
@@ -31,12 +34,13 @@ class Product {
   // Whether the kernel needs a wide strip to read long runs of memory. If not, it is given one tile at a time.
   bool prefers_wide_strips(const Matrix& matrix, int rows) const;
 
-  // Starts a new set of input rows. Then call `pack_rows` or `pack_columns`.
-  void reset(int64_t rows, int64_t depth) { rows_ = static_cast<int>(rows), depth_ = depth, tiny_input_.reset(); }
-  // line_of(row) is each input row.
+  // Starts a new set of input rows, for this matrix. Then call `pack_rows` or `pack_columns`.
+  void reset(int64_t rows, const Matrix& matrix);
+  // line_of(row) is each input row. It must outlast the multiplying.
   template <class LineOf>
   void pack_rows(LineOf line_of) {
-    for (int row = 0; row < rows_; row++) pack_row(row, line_of(row), line_of(std::min(row + 2, rows_ - 1)));
+    for (int row = 0; row < rows_; row++) inputs_[row] = line_of(row);
+    pack_inputs();
   }
   // The input rows are the output columns of `strip`.
   void pack_columns(const Strip& strip);
@@ -45,13 +49,17 @@ class Product {
   void multiply(const Strip& strip, const Strip* next, Sums sums);
 
  private:
+  void pack_inputs();
   void pack_row(int row, Line values, Line upcoming);
 
   DType dtype_;
   Words* workspace_;
   int rows_ = 0;
   int64_t depth_ = 0;
+  Matrix matrix_;
+  int integer_bits_ = 0;            // 0 for float arithmetic.
   std::optional<bool> tiny_input_;  // Found when quantised weights first ask.
+  Line inputs_[kMostBlockRows];
 };
 
 }  // namespace moe::cpu

@@ -20,9 +20,6 @@ struct RowBlock {
   int32_t expert, first_row, rows;
 };
 
-// Enough to repay packing the panels.
-constexpr int64_t kMostBlockRows = 192;
-
 // The most rows in a row block of this depth. Deep rows come in smaller blocks, to bound the packed bytes.
 inline int64_t row_block_limit(DType dtype, int64_t depth) {
   constexpr int64_t kMostPackedBytes = 8 << 20;
@@ -124,7 +121,7 @@ class Worker {
   void run(const Task& task, const Strip* next) {
     const RowBlock& block = task.block;
     if (block.expert != packed_.expert || block.first_row != packed_.first_row || block.rows != packed_.rows) {
-      product_.reset(block.rows, task.strip.matrix.depth());
+      product_.reset(block.rows, task.strip.matrix);
       problem_.pack_input(block, product_);
       packed_ = block;
     }

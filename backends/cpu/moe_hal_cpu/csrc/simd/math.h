@@ -9,7 +9,7 @@ namespace moe::cpu {
 struct VectorMath {
   using Value = Floats;
 
-  MOE_INLINE static Floats abs(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+  MOE_INLINE static Floats abs(Floats x) { return absolute(x); }
 
   // Coefficients go from the highest power down.
   template <int kCount>

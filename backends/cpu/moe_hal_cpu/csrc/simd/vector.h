@@ -56,6 +56,8 @@ MOE_INLINE Words opaque(Words words) {
 MOE_INLINE Floats splat(float value) { return value - Floats{}; }
 MOE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+MOE_INLINE Floats absolute(Floats values) { return Floats(Words(values) & 0x7FFFFFFF); }
+
 MOE_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);
@@ -81,6 +83,8 @@ MOE_INLINE float sum_lanes(Floats values) {
 #endif
 
 namespace moe::cpu {
+
+MOE_INLINE bool any_lane(Ints mask) { return largest(mask & 1); }
 
 MOE_INLINE void load_transposed(const char* from, int64_t stride, Words* to, int to_stride) {
   for_transposed(from, stride,

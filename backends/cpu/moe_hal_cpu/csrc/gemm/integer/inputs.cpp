@@ -1,0 +1,145 @@
+#include "gemm/integer/inputs.h"
+
+#include <cmath>
+
+#include "gemm/prefetch.h"
+
+namespace moe::cpu {
+namespace {
+
+constexpr int kVectorDepth = kLanes * kSpanDepth;
+// Adding this rounds a float to an integer, which is then its low bits.
+constexpr float kRounder = 0x1.8p23f;
+constexpr int32_t kInfinityBits = 0x7F800000;
+
+// The error that is allowed, as a share of Σ |x·w|: for bf16 half its epsilon, and for fp16 just under its own.
+constexpr float tolerance(DType dtype) { return dtype == DType::kBfloat16 ? 0x1p-8f : 0x1.Ep-11f; }
+// Spans are marked wide until the rest lose at most this, for each span, times a typical span's largest input. With
+// ordinary weights, each gives two or three times as much slack.
+constexpr float kLossBudget = 0.2f;
+
+MOE_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
+// Reads up to kLanes spans, and gives each one a lane.
+MOE_INLINE void read_spans(Line from, int64_t count, Floats (&values)[kSpanDepth]) {
+  Floats line[kSpanDepth];
+  int64_t index = 0;
+  if (from.stride == 1) {
+    with_float_dtype(from.dtype, [&](auto dtype) __attribute__((always_inline)) {
+      for (; index + kLanes <= count; index += kLanes) {
+        line[index / kLanes] = Line::read_vector(dtype, from.data + index * bytes_of(dtype));
+      }
+    });
+  }
+  for (; index < kVectorDepth; index += kLanes) {
+    line[index / kLanes] = index < count ? from.read(index, lanes_for(count - index)) : Floats{};
+  }
+  for (int first = 0; first < kSpanDepth; first += kLanes) {
+    load_transposed(reinterpret_cast<char*>(line + first / kLanes), 4 * kSpanDepth,
+                    reinterpret_cast<Words*>(values + first), 1);
+  }
+}
+
+// What one integer is worth, given the bits of a segment's largest magnitude. It is a normal number even when halved.
+template <int kBits>
+MOE_INLINE Floats quantum_for(Ints top) {
+  if (kBits == 8) return Floats(larger(top, Ints(splat(0x1p-118f)))) / 127.0f;
+  // Two signed bytes reach 127 · 256 + 127, so a value above that takes the next exponent.
+  const Ints exponent = larger(Ints((Words(top) + (1 << 16)) >> 23), Ints{} + 16);
+  return Floats((exponent - 14) << 23);
+}
+
+// What a row's spans lose, and how large they are.
+struct RowSummary {
+  Floats losses = {};
+  Ints exponents = {}, counted = {};
+
+  // From the geometric mean of the spans' largest inputs, which an outlier hardly moves.
+  float budget() const {
+    const float spans = sum_lanes(to_floats(counted));
+    return spans == 0 ? 0 : kLossBudget * spans * std::exp2(sum_lanes(to_floats(exponents)) / spans / 16 - 127);
+  }
+};
+
+template <class Encoding>
+MOE_INLINE void round_spans(const Floats (&values)[kSpanDepth], float loss_factor, int offset, float unit,
+                            SpanFields fields, RowSummary& summary) {
+  Ints top = {};
+#pragma GCC unroll 8
+  for (const Floats& value : values) top = larger(top, Ints(absolute(value)));
+  top = fields.over_segment(top, larger);
+  const Ints finite = top < kInfinityBits;
+  const Floats quantum = quantum_for<Encoding::kBits>(top & finite), inverse = 1.0f / quantum;
+
+  Words integers[kSpanDepth], sum = {};
+  Floats lost[2] = {};
+#pragma GCC unroll 8
+  for (int i = 0; i < kSpanDepth; i++) {
+    const Floats rounded = fma(values[i], inverse, splat(kRounder));
+    integers[i] = Words(rounded);
+    sum += integers[i];
+    if (Encoding::kBits == 16) lost[i % 2] += absolute(fma(kRounder - rounded, quantum, values[i]));
+  }
+  Encoding::encode(integers, offset, fields);
+  sum -= kSpanDepth * Words(splat(kRounder));
+  fields.set(kSum, to_floats(Ints(fields.over_segment(sum, [](Words a, Words b) { return a + b; }))));
+  fields.set(kScale, quantum * unit);
+  const Floats loss = finite ? (lost[0] + lost[1]) * loss_factor : splat(INFINITY);
+  fields.set(kLoss, loss);
+  summary.losses += loss;
+  summary.exponents += (top & finite) >> 19;
+  summary.counted -= (top & finite) > 0;
+}
+
+// Marks the spans that lose most as wide, until the rest fit the budget. Returns how many that took.
+int mark_wide_spans(const RoundedRows& rows, int row, float budget) {
+  const auto loss = [&](int64_t span) { return load<float>(rows.at(row, span, kLoss)); };
+  const auto loss_below = [&](float limit) {
+    float total = 0;
+    for (int64_t span = 0; span < rows.spans; span++) total += loss(span) < limit ? loss(span) : 0;
+    return total;
+  };
+  // Below the last limit, any losses would fit.
+  float limit = budget > 0 ? std::min(budget, 0x1p127f) : 0x1p-149f;
+  while (limit * rows.spans > budget && budget > 0 && loss_below(limit) > budget) limit *= 0.75f;
+
+  int count = 0;
+  for (int64_t span = 0; span < rows.spans; span++) {
+    if (loss(span) <= 0 || loss(span) < limit) continue;
+    *rows.at(row, span, kScale) = *rows.at(row, span, kLoss) = 0;
+    *rows.at(row, count++, kWide) = static_cast<uint32_t>(span);
+  }
+  return count;
+}
+
+}  // namespace
+
+template <class Encoding>
+void round_row(const RoundedRows& to, int row, Line values, Line upcoming, const Matrix& matrix) {
+  int offset, reach;
+  float unit;
+  with_code_bytes(matrix.format, [&](auto codes) { offset = codes.kOffset, reach = codes.kReach, unit = codes.kUnit; });
+  const float loss_factor = reach * unit / tolerance(values.dtype);
+
+  RowSummary summary;
+  for (int64_t first = 0; first < matrix.columns; first += kVectorDepth) {
+    const int64_t count = std::min<int64_t>(kVectorDepth, matrix.columns - first);
+    for (int64_t byte = 0; upcoming.stride == 1 && byte < count * bytes_of(values.dtype); byte += kCacheLine) {
+      __builtin_prefetch(upcoming.at(first) + byte, 0, 2);
+    }
+    Floats spans[kSpanDepth];
+    read_spans(values.from(first), count, spans);
+    round_spans<Encoding>(spans, loss_factor, offset, unit, {to.at(row, first / kSpanDepth), to.segment_spans},
+                          summary);
+  }
+  const float lost = sum_lanes(summary.losses), budget = lost > 0 ? summary.budget() * reach * unit : 0;
+  to.wide_counts[row] = lost <= budget && std::isfinite(lost) ? 0 : mark_wide_spans(to, row, budget);
+}
+
+template void round_row<BytePlanes<1>>(const RoundedRows&, int, Line, Line, const Matrix&);
+template void round_row<BytePlanes<2>>(const RoundedRows&, int, Line, Line, const Matrix&);
+#ifdef MOE_HAS_SHORT_DOTS
+template void round_row<WinogradShorts>(const RoundedRows&, int, Line, Line, const Matrix&);
+#endif
+
+}  // namespace moe::cpu

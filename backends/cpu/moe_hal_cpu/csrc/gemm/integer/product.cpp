@@ -1,0 +1,213 @@
+// Columns are taken a tile at a time, through the whole depth, while the next tile's weights are prefetched.
+
+#include "gemm/integer/product.h"
+
+#include "gemm/integer/in_floats.h"
+#include "gemm/integer/microkernels.h"
+
+namespace moe::cpu {
+namespace {
+
+struct IntegerWorkspace {
+  Words panel[kPanelSpans * ManyRowShorts::kOperands * kTileVectors];
+  GroupScales groups;
+  alignas(kCacheLine) int32_t wide_counts[kMostBlockRows];
+
+  // kTileVectors for each row. The rounded rows follow.
+  Totals* totals() { return reinterpret_cast<Totals*>(this + 1); }
+};
+
+// With 8 bits, a segment is as much of a group as its sums can hold.
+int segment_spans(int bits, const Matrix& matrix) {
+  return bits == 8 ? 1 << std::min(group_shift(matrix), kNarrowDots ? 1 : 2) : 1;
+}
+
+template <class Encoding>
+RoundedRows rounded_rows(const IntegerProduct& product, const Matrix& matrix) {
+  auto& space = *reinterpret_cast<IntegerWorkspace*>(product.workspace);
+  return {reinterpret_cast<uint32_t*>(space.totals() + product.count * kTileVectors),
+          space.wide_counts,
+          product.count,
+          Encoding::Inputs::kRowWords,
+          ceil_div(matrix.columns, kSpanDepth),
+          segment_spans(product.bits, matrix)};
+}
+
+// One call of IntegerProduct::multiply.
+template <class Encoding>
+class IntegerGemm {
+ public:
+  IntegerGemm(const IntegerProduct& product, const Matrix& matrix)
+      : space_(*reinterpret_cast<IntegerWorkspace*>(product.workspace)),
+        inputs_(product.inputs),
+        matrix_(matrix),
+        rows_(rounded_rows<Encoding>(product, matrix)),
+        group_shift_(group_shift(matrix)),
+        groups_(ceil_div(matrix.columns, matrix.block_columns)) {
+    with_code_bytes(matrix.format, [&](auto codes) {
+      using Codes = decltype(codes);
+      prepare_ = prepare_panel<Encoding, Codes>;
+      if constexpr (std::is_same_v<Codes, Int4Bytes>) {
+        if (matrix.zeros.data) return choose_kernels<Codes, true>();
+      }
+      choose_kernels<Codes, false>();
+    });
+  }
+
+  void run(const Strip& strip, const Strip* next, Sums sums) {
+    for (int64_t column = strip.columns.begin; column < strip.columns.end; column += kTileColumns) {
+      const Range tile{column, std::min(column + kTileColumns, strip.columns.end)};
+      if (tile.end == strip.columns.end && next) {
+        multiply_tile(tile, next->matrix, next->columns.begin);
+      } else {
+        multiply_tile(tile, matrix_, tile.end);
+      }
+      finish_tile(tile, {sums.data + (column - strip.columns.begin), sums.stride});
+    }
+  }
+
+ private:
+  static constexpr bool kStreams = Encoding::kOperands == kSpanSteps;
+  static constexpr int kMostStreamed = most_streamed_rows(Encoding::kBits);
+  // Rows that would be streamed need a panel only for a ragged or gapped tile.
+  static constexpr int kPanelRows =
+      Encoding::kBits == 8 || std::is_same_v<Encoding, ManyRowShorts> ? Encoding::kRows : 1;
+
+  template <class Codes, bool kZeros>
+  void choose_kernels() {
+    unrolled<kPanelRows>([&](auto index) { multiply_[index] = multiply_panel<Encoding, kZeros, index + 1>; });
+    const bool gapless = matrix_.columns % kSpanDepth == 0 && matrix_.data.row_stride == matrix_.columns / 2;
+    if constexpr (kStreams) {
+      unrolled<kMostStreamed>([&](auto index) {
+        if (gapless && rows_.rows == index + 1) stream_ = stream_spans<Encoding, Codes, kZeros, index + 1>;
+      });
+    }
+  }
+
+  void multiply_tile(Range tile, const Matrix& next, int64_t next_column) {
+    const bool streams = stream_ && tile.size() == kTileColumns;
+    StreamPrefetch ahead{};
+    Prefetcher prefetcher;
+    if (streams) {
+      ahead = stream_prefetch(next, next_column);
+    } else {
+      queue_tile(next, next_column, prefetcher);
+    }
+    std::fill_n(space_.totals(), rows_.rows * kTileVectors, Totals{});
+    for (int64_t first = 0; first < groups_; first += kBatchGroups) {
+      const Range batch{first, std::min(first + kBatchGroups, groups_)};
+      space_.groups.gather(matrix_, tile, batch, kTileVectors, 1);
+      const SpanRun run{rows_,
+                        space_.groups,
+                        group_shift_,
+                        {first << group_shift_, std::min(batch.end << group_shift_, rows_.spans)}};
+      for (int v = 0; streams && v < kTileVectors; v++) {
+        stream_(run, matrix_.data.at(tile.begin + v * kLanes, 0), matrix_.data.row_stride, v, space_.totals(), ahead);
+      }
+      if (!streams) multiply_panels(tile, run, prefetcher);
+      add_wide_spans(tile, run);
+    }
+  }
+
+  StreamPrefetch stream_prefetch(const Matrix& next, int64_t column) const {
+    const auto step = [&](const Grid& grid) {
+      return grid.has_contiguous_rows() ? ceil_div(kLanes * grid.row_stride, rows_.spans) : 0;
+    };
+    return {next.data.at(column, 0), next.scale.at(column, 0), next.zeros.at(column, 0), step(next.scale),
+            step(next.zeros)};
+  }
+
+  void queue_tile(const Matrix& next, int64_t column, Prefetcher& prefetcher) const {
+    const int64_t count = std::min<int64_t>(kTileColumns, next.rows - column);
+    if (count <= 0 || !next.data.has_contiguous_rows()) return;
+    for (const Grid* grid : {&next.scale, &next.zeros}) {
+      if (!grid->data || !grid->has_contiguous_rows()) continue;
+      prefetcher.add(grid->at(column, 0), groups_ * grid->column_stride, count, grid->row_stride);
+    }
+    prefetcher.add(next.data.at(column, 0), next.columns / 2, count, next.data.row_stride);
+    const int64_t tiles = ceil_div(rows_.rows, kPanelRows) * kTileVectors / Encoding::kVectors;
+    prefetcher.pace(rows_.spans * kTileVectors + rows_.spans / rows_.segment_spans * tiles);
+  }
+
+  void multiply_panels(Range tile, const SpanRun& batch, Prefetcher& prefetcher) {
+    for (int64_t first = batch.spans.begin; first < batch.spans.end; first += kPanelSpans) {
+      const SpanRun run{rows_, space_.groups, group_shift_, {first, std::min(first + kPanelSpans, batch.spans.end)}};
+      prepare_(matrix_, tile.begin, run.spans, space_.panel, prefetcher);
+      for (int row = 0, count; row < rows_.rows; row += count) {
+        // The last two tiles share their rows, since a low tile loads more for each product.
+        const int left = rows_.rows - row;
+        count = left <= kPanelRows ? left : std::min((left + 1) / 2, kPanelRows);
+        multiply_[count - 1](run, space_.panel, row, space_.totals(), prefetcher);
+      }
+    }
+  }
+
+  void add_wide_spans(Range tile, const SpanRun& run) {
+    for (int row = 0; row < rows_.rows; row++) {
+      for (int index = 0; index < rows_.wide_counts[row]; index++) {
+        const int64_t span = *rows_.at(row, index, kWide);
+        if (span < run.spans.begin || span >= run.spans.end) continue;
+        add_span_in_floats(matrix_, tile.begin, static_cast<int>(ceil_div(tile.size(), kLanes)), span, inputs_[row],
+                           space_.groups, run.group_of(span), space_.totals() + row * kTileVectors);
+      }
+    }
+  }
+
+  void finish_tile(Range tile, Sums sums) {
+    for (int row = 0; row < rows_.rows; row++) {
+      const Totals* const totals = space_.totals() + row * kTileVectors;
+      Ints unproved = {};
+      MOE_UNROLL
+      for (int v = 0; v < kTileVectors; v++) {
+        store(sums.row(row) + v * kLanes, totals[v].value);
+        unproved |= ~(totals[v].slack >= 0);
+      }
+      if (Encoding::kBits == 16 && any_lane(unproved)) redo_unproved(tile, row, sums.row(row));
+    }
+  }
+
+  void redo_unproved(Range tile, int row, float* sums) {
+    const Totals* totals = space_.totals() + row * kTileVectors;
+    for (int64_t column = tile.begin; column < tile.end; column += kLanes, totals++, sums += kLanes) {
+      const int count = lanes_for(tile.end - column);
+      const Ints unproved = ~(totals->slack >= 0) & (totals->value == totals->value) & (lane_numbers() < count);
+      if (!any_lane(unproved)) continue;
+      const Floats exact = multiply_in_floats(matrix_, {column, column + count}, inputs_[row], space_.groups);
+      store(sums, unproved ? exact : totals->value);
+    }
+  }
+
+  IntegerWorkspace& space_;
+  const Line* const inputs_;
+  const Matrix& matrix_;
+  const RoundedRows rows_;
+  const int group_shift_;
+  const int64_t groups_;
+  void (*stream_)(const SpanRun&, const char*, int64_t, int, Totals*, StreamPrefetch&) = nullptr;
+  void (*prepare_)(const Matrix&, int64_t, Range, Words*, Prefetcher&);
+  void (*multiply_[kPanelRows])(const SpanRun&, const Words*, int, Totals*, Prefetcher&);
+};
+
+}  // namespace
+
+int64_t IntegerProduct::workspace_size(int64_t rows, int64_t depth) {
+  const int64_t bytes = sizeof(IntegerWorkspace) + rows * kTileVectors * sizeof(Totals);
+  return bytes / kVectorBytes + RoundedRows::most_words(rows, depth) / kLanes;
+}
+
+void IntegerProduct::pack(const Matrix& matrix) const {
+  with_encoding(bits, count, [&](auto encoding) {
+    using Encoding = decltype(encoding);
+    const RoundedRows rounded = rounded_rows<Encoding>(*this, matrix);
+    for (int row = 0; row < count; row++) {
+      round_row<Encoding>(rounded, row, inputs[row], inputs[std::min(row + 1, count - 1)], matrix);
+    }
+  });
+}
+
+void IntegerProduct::multiply(const Strip& strip, const Strip* next, Sums sums) const {
+  with_encoding(bits, count,
+                [&](auto encoding) { IntegerGemm<decltype(encoding)>(*this, strip.matrix).run(strip, next, sums); });
+}
+
+}  // namespace moe::cpu

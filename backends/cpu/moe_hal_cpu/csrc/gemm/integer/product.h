@@ -1,0 +1,29 @@
+// Product's work in integer arithmetic.
+#pragma once
+
+#include "gemm/product.h"
+
+namespace moe::cpu {
+
+// How many bits input rows of this type are rounded to for these weights, or 0 if they stay floats.
+inline int integer_bits(DType rows, const Matrix& matrix) {
+  if (!has_nibbles(matrix.format) || matrix.sums_down_columns || !matrix.data.has_contiguous_rows()) return 0;
+  return matrix.quantize_activations ? 8 : rows == DType::kFloat32 ? 0 : 16;
+}
+
+// A view of a thread's workspace, for `count` input rows.
+struct IntegerProduct {
+  Words* workspace;
+  const Line* inputs;
+  int count, bits;
+
+  // In vectors.
+  static int64_t workspace_size(int64_t rows, int64_t depth);
+
+  // Rounds the input rows for weights of this form.
+  void pack(const Matrix& matrix) const;
+  // Like Product::multiply.
+  void multiply(const Strip& strip, const Strip* next, Sums sums) const;
+};
+
+}  // namespace moe::cpu
