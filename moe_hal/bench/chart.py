@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from moe_hal.bench.contenders import OURS
+from moe_hal.bench.contenders import OURS, OURS_QUANTIZING
 from moe_hal.bench.layer import LayerResult
 
 
@@ -20,7 +20,7 @@ def draw_chart(results: list[LayerResult], title: str, path: Path) -> None:
             [1e3 * (row.seconds.median - row.seconds.low) for row in rows],
             [1e3 * (row.seconds.high - row.seconds.median) for row in rows],
         ]
-        colors = ["#1f6fb2" if row.contender == OURS else "#b4b9bf" for row in rows]
+        colors = ["#1f6fb2" if row.contender in (OURS, OURS_QUANTIZING) else "#b4b9bf" for row in rows]
         bars = axes.barh([row.label for row in rows], times, xerr=whiskers, color=colors, error_kw={"linewidth": 0.8})
         axes.bar_label(bars, [f"{time:.3g}" if time < 100 else f"{time:.0f}" for time in times], padding=3, fontsize=9)
         axes.set(title=f"{tokens} token{'s' * (tokens > 1)}", xlim=(0, 1.4 * max(times)), xticks=[])

@@ -1,14 +1,19 @@
 """Checks every contender's results, so that no wrong kernel is ever timed."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from moe_hal.bench.contenders import Contender, ours
-from moe_hal.bench.inputs import Batch, Experts
+from moe_hal.bench.inputs import Batch, Experts, route_randomly
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage
 
 # Bounds on one row's relative error. They leave room for peers that round after every step.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+# Rounding the activations to int8 costs 1 to 3% of a row.
+_QUANTIZED_TOLERANCE = 6e-2
 _SAMPLED_TOKENS = 3
 
 
@@ -18,20 +23,58 @@ def check_contenders(contenders: list[Contender], layer: Layer, batch: Batch, up
     Raises:
         ValueError: A result is wrong.
     """
-    for format in dict.fromkeys(contender.format for contender in contenders):
-        first, *others = (contender for contender in contenders if contender.format == format)
+    for weights in dict.fromkeys(id(contender.experts) for contender in contenders):
+        first, *others = (contender for contender in contenders if id(contender.experts) == weights)
         results = first.run(first.prepare(batch), upstream)
-        sample = torch.linspace(0, len(batch.x) - 1, _SAMPLED_TOKENS, device=batch.x.device).long().unique()
+        sample = _sample(batch)
         # A sample cannot give the gradients of the experts' weights.
         frozen = Experts._make(part.detach() if isinstance(part, Tensor) else part for part in first.experts)
-        expected = ours(layer, format, frozen, "reference").run(
+        expected = ours(layer, first.storage, frozen, "reference").run(
             Batch._make(tensor[sample] for tensor in batch), None if upstream is None else upstream[sample]
         )
         _compare(first, {name: results[name][sample] for name in expected}, "the reference", expected)
-        if not results["output"].isfinite().all():
-            raise ValueError(f"{first} gives an output that is not finite, so nothing was timed")
+        _check_finite(first, results)
         for other in others:
             _compare(other, other.run(other.prepare(batch), upstream), str(first), results)
+
+
+class Probe:
+    """One token for the first K experts, with the reference's results, which then check batches of any size."""
+
+    def __init__(self, layer: Layer, storage: Storage, experts: Experts, x: Tensor, upstream: Tensor | None) -> None:
+        self._token = route_randomly(x, replace(layer, experts=layer.top_k))
+        self._upstream = upstream
+        self._expected = ours(layer, storage, experts, "reference").run(self._token, upstream)
+
+    def check(self, contender: Contender, batch: Batch) -> None:
+        """Puts the token in a few rows of the batch. The contender's first K experts must be the probe's.
+
+        Raises:
+            ValueError: A result is wrong.
+        """
+        sample = _sample(batch)
+        batch = Batch._make(rows.index_put((sample,), row) for rows, row in zip(batch, self._token, strict=True))
+        # With no gradient from the other rows, that of the weights is a multiple of the token's.
+        upstream = None if self._upstream is None else torch.zeros_like(batch.x).index_put_((sample,), self._upstream)
+        results = contender.run(contender.prepare(batch), upstream)
+        found, expected = {}, {}
+        for name, values in self._expected.items():
+            if name in Experts._fields:
+                found[name], expected[name] = results[name][: len(values)] / len(sample), values
+            else:
+                found[name], expected[name] = results[name][sample], values.expand(len(sample), -1)
+        _compare(contender, found, "the reference", expected)
+        _check_finite(contender, results)
+
+
+def _sample(batch: Batch) -> Tensor:
+    rows: Tensor = torch.linspace(0, len(batch.x) - 1, _SAMPLED_TOKENS, device=batch.x.device).long().unique()
+    return rows
+
+
+def _check_finite(contender: Contender, results: dict[str, Tensor]) -> None:
+    if not results["output"].isfinite().all():
+        raise ValueError(f"{contender} gives an output that is not finite, so it was not timed")
 
 
 def _compare(contender: Contender, found: dict[str, Tensor], other: str, expected: dict[str, Tensor]) -> None:
@@ -40,12 +83,12 @@ def _compare(contender: Contender, found: dict[str, Tensor], other: str, expecte
         # while its rounding error still goes by the size of that row.
         least = expected["output"].float().norm(dim=1).mean().item() if name == "weights" else 0
         error = _worst_row_error(found[name], values, least)
-        tolerance = contender.tolerance or _TOLERANCES[expected["output"].dtype]
+        tolerance = _QUANTIZED_TOLERANCE if contender.quantizes_activations else _TOLERANCES[expected["output"].dtype]
         if not error <= tolerance:
             what = "output" if name == "output" else f"gradient of {name}"
             raise ValueError(
                 f"{contender} and {other} differ in the {what}, by {error:.2g} of a row's size "
-                f"where {tolerance} is allowed, so nothing was timed"
+                f"where {tolerance} is allowed, so it was not timed"
             )
 
 

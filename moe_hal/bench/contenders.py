@@ -6,16 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moe_hal.backend.selection import get_backend
 from moe_hal.bench.inputs import Batch, Experts
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage
 from moe_hal.ops.fused_experts import fused_experts
 
 OURS = "moe_hal"
+OURS_QUANTIZING = "moe_hal-a8"
 TRANSFORMERS = "grouped_mm"
 
 
-def label(name: str, format: str) -> str:
-    return name if format == "dense" else f"{name} {format}"
+def label(name: str, weights: str) -> str:
+    return name if weights == "dense" else f"{name} {weights}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,18 +28,37 @@ class Contender:
     Attributes:
         experts: The weights that `forward` computes with, and that get gradients.
         prepare: Brings a batch to the form that `forward` takes. It is not timed.
-        tolerance: The error allowed in a row, if by design it exceeds the float type's.
+        quantizes_activations: It rounds each GEMM's input to 8 bits.
+        is_yardstick: All of our contenders are compared with it, whatever their weights.
     """
 
     name: str
-    format: str
+    storage: Storage
     experts: Experts
     forward: Callable[[Batch], Tensor]
     prepare: Callable[[Batch], Batch] = lambda batch: batch
-    tolerance: float | None = None
+    quantizes_activations: bool = False
+    is_yardstick: bool = False
 
     def __str__(self) -> str:
-        return label(self.name, self.format)
+        return label(self.name, str(self.storage))
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name in (OURS, OURS_QUANTIZING)
+
+    @property
+    def trains(self) -> bool:
+        return any(tensor.requires_grad for tensor in self.experts.tensors())
+
+    def passes(self, backward: bool) -> int:
+        """How many times a call does the arithmetic of a forward one."""
+        return 1 + backward + self.trains
+
+    def weight_bytes(self, batch: Batch, backward: bool) -> float:
+        """The chosen experts are read once each way, and every expert's gradient is written."""
+        chosen = len(batch.ids.unique()) / self.experts.w2.shape[0]
+        return self.experts.nbytes * (chosen * (1 + backward) + self.trains)
 
     def run(self, batch: Batch, upstream: Tensor | None) -> dict[str, Tensor]:
         """A prepared batch's output and, given `upstream`, the gradients of it and of any weights that want one."""
@@ -53,12 +75,32 @@ class Contender:
         return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
-def ours(layer: Layer, format: str, experts: Experts, device: str | None) -> Contender:
+def activation_choices(format: str, device: str | None, quantize_activations: bool) -> tuple[bool, ...]:
+    """The values of `quantize_activations` to time. Where the backend keeps floats, both would run the same code."""
+    rounds = quantize_activations and format in get_backend(device).kernels.quantizes_activations
+    return (False, True) if rounds else (False,)
+
+
+def ours(
+    layer: Layer, storage: Storage, experts: Experts, device: str | None, quantize_activations: bool = False
+) -> Contender:
     w13, w2, b13, b2 = experts
     activation = layer.activation
 
     def forward(batch: Batch) -> Tensor:
         x, weights, ids = batch
-        return fused_experts(x, w13, w2, weights, ids, activation=activation, b13=b13, b2=b2, device=device)
+        return fused_experts(
+            x,
+            w13,
+            w2,
+            weights,
+            ids,
+            activation=activation,
+            b13=b13,
+            b2=b2,
+            quantize_activations=quantize_activations,
+            device=device,
+        )
 
-    return Contender(OURS, format, experts, forward, prepare=Batch.as_routed)
+    name = OURS_QUANTIZING if quantize_activations else OURS
+    return Contender(name, storage, experts, forward, Batch.as_routed, quantize_activations)

@@ -1,18 +1,21 @@
 """Random weights and batches. Every value stays near unit size through a layer, far from overflow and subnormals."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_hal.bench.presets import Layer
-from moe_hal.weights.formats import FORMATS, MXFP4_GROUP_SIZE, Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal.bench.storage import ALL, Storage
+from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 # A prime, so that the repeats never line up with rows or experts.
 _PERIOD = 1_000_003
-_FP8_BLOCK = 128
 # The root mean square of a uniformly drawn code.
 _INT4_RMS = 4.6
 _MXFP4_RMS = 2.9
@@ -34,6 +37,21 @@ class Experts(NamedTuple):
         groups = ([part] if isinstance(part, Tensor) else part.tensors().values() for part in self if part is not None)
         return [tensor for group in groups for tensor in group]
 
+    def first(self, count: int) -> "Experts":
+        """The first experts, sharing their memory."""
+
+        def cut(weight: Any) -> Any:
+            if isinstance(weight, QuantizedWeight):
+                return dataclasses.replace(weight, **{name: cut(held) for name, held in weight.tensors().items()})
+            return None if weight is None else weight[:count]
+
+        return Experts._make(map(cut, self))
+
+    def trainable(self) -> "Experts":
+        """The same memory, with a gradient wanted for dense matrices."""
+        w13, w2 = (weight.detach().requires_grad_() if isinstance(weight, Tensor) else weight for weight in self[:2])
+        return self._replace(w13=w13, w2=w2)
+
 
 class Batch(NamedTuple):
     """Tokens and their routing, in the types that transformers' routers give."""
@@ -47,24 +65,14 @@ class Batch(NamedTuple):
         return Batch(self.x, self.weights.float(), self.ids.int())
 
 
-def check_format(layer: Layer, format: str, group_size: int) -> None:
-    if format not in FORMATS:
-        raise ValueError(f"a format must be one of {', '.join(FORMATS)}, but is {format!r}")
-    group = {"int4": group_size, "mxfp4": MXFP4_GROUP_SIZE}.get(format, 1)
-    if layer.hidden % group or layer.width % group:
-        raise ValueError(f"{format} needs its group size, {group}, to divide both H and I, but the layer has {layer}")
-
-
-def random_experts(layer: Layer, format: str, group_size: int, dtype: torch.dtype, device: torch.device) -> Experts:
-    check_format(layer, format, group_size)
+def random_experts(layer: Layer, storage: Storage, dtype: torch.dtype, device: torch.device) -> Experts:
+    storage.check(layer)
 
     def matrices(rows: int, columns: int) -> Tensor | QuantizedWeight:
-        size = columns**-0.5
-        if format != "dense":
-            return _random_codes(format, (layer.experts, rows, columns), size, group_size, device)
-        if layer.gpt_oss:
-            return random_normal((layer.experts, columns, rows), dtype, device, size).mT
-        return random_normal((layer.experts, rows, columns), dtype, device, size)
+        shape, size = (layer.experts, rows, columns), columns**-0.5
+        if storage.format != "dense":
+            return _random_codes(storage, shape, size, device)
+        return _laid_out(random_normal(shape, dtype, device, size), storage.transposed or layer.gpt_oss)
 
     def biases(rows: int) -> Tensor | None:
         return random_normal((layer.experts, rows), dtype, device, 0.1) if layer.gpt_oss else None
@@ -88,27 +96,39 @@ def random_normal(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
     return _tiled(shape, device, lambda count: (size * torch.randn(count)).to(dtype))
 
 
-def _random_codes(
-    format: str, shape: tuple[int, int, int], size: float, group_size: int, device: torch.device
-) -> QuantizedWeight:
+def _random_codes(storage: Storage, shape: tuple[int, int, int], size: float, device: torch.device) -> QuantizedWeight:
     experts, rows, columns = shape
+    block = (
+        rows if storage.block[0] == ALL else storage.block[0],
+        columns if storage.block[1] == ALL else storage.block[1],
+    )
+    grid = (experts, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
 
-    def scales(grid: tuple[int, ...], mean: float, dtype: torch.dtype) -> Tensor:
-        return _tiled(grid, device, lambda count: (mean * (0.5 + torch.rand(count))).to(dtype))
+    def scales(mean: float, dtype: torch.dtype) -> Tensor:
+        values = _tiled(grid, device, lambda count: (mean * (0.5 + torch.rand(count))).to(dtype))
+        return _laid_out(values, storage.transposed)
 
-    def integers(grid: tuple[int, ...], low: int, high: int) -> Tensor:
-        return _tiled(grid, device, lambda count: torch.randint(low, high, (count,), dtype=torch.uint8))
+    def integers(sizes: tuple[int, ...], low: int, high: int) -> Tensor:
+        values = _tiled(sizes, device, lambda count: torch.randint(low, high, (count,), dtype=torch.uint8))
+        return _laid_out(values, storage.transposed)
 
-    if format == "fp8":
+    if storage.format == "fp8":
         # Codes as a quantiser leaves them: a block's largest is near the type's limit, 448.
-        codes = random_normal(shape, torch.float8_e4m3fn, device, 64)
-        grid = (experts, math.ceil(rows / _FP8_BLOCK), math.ceil(columns / _FP8_BLOCK))
-        return Fp8Weight(codes, scales(grid, size / 64, torch.float32), (_FP8_BLOCK, _FP8_BLOCK))
+        codes = _laid_out(random_normal(shape, torch.float8_e4m3fn, device, 64), storage.transposed)
+        needs_block = storage.transposed or storage.block[1] != ALL  # As the loaders give it.
+        return Fp8Weight(codes, scales(size / 64, torch.float32), block if needs_block else None)
     packed = integers((experts, rows, columns // 2), 0, 256)
-    if format == "int4":
-        return Int4Weight(packed, scales((experts, rows, columns // group_size), size / _INT4_RMS, torch.bfloat16))
+    if storage.format == "int4":
+        zeros = integers(grid, 6, 10) if storage.zero_points else None
+        return Int4Weight(packed, scales(size / _INT4_RMS, torch.bfloat16), zeros)
     exponent = 127 + round(math.log2(size / _MXFP4_RMS))
-    return Mxfp4Weight(packed, integers((experts, rows, columns // MXFP4_GROUP_SIZE), exponent - 1, exponent + 1))
+    return Mxfp4Weight(packed, integers(grid, exponent - 1, exponent + 1))
+
+
+def _laid_out(random: Tensor, transposed: bool) -> Tensor:
+    """Random values need not be moved to be transposed."""
+    experts, rows, columns = random.shape
+    return random.view(experts, columns, rows).mT if transposed else random
 
 
 def _tiled(shape: tuple[int, ...], device: torch.device, draw: Callable[[int], Tensor]) -> Tensor:

@@ -6,16 +6,16 @@ from functools import partial
 from statistics import median
 
 import torch
-from torch import Tensor
 
 from moe_hal.backend.selection import get_backend
 from moe_hal.bench.checking import check_contenders
-from moe_hal.bench.contenders import OURS, Contender, label, ours
-from moe_hal.bench.inputs import check_format, random_experts, random_normal, route_randomly
-from moe_hal.bench.limits import Baselines, arithmetic_peak, baselines, read_bandwidth
+from moe_hal.bench.contenders import OURS, Contender, activation_choices, label, ours
+from moe_hal.bench.inputs import DTYPE_NAMES, Batch, random_experts, random_normal, route_randomly
+from moe_hal.bench.limits import Baselines, Limits, baselines
 from moe_hal.bench.memory import saved_for_backward
-from moe_hal.bench.peers import peer_contenders
+from moe_hal.bench.peers import onnxruntime, peer_contenders
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage, usual_storage
 from moe_hal.bench.timing import Progress, Spread, interleave, settle, spread, time_call
 
 
@@ -25,6 +25,8 @@ class LayerSettings:
 
     Attributes:
         formats: Weight formats to time beside dense weights.
+        group_sizes: int4 is timed in groups of each.
+        quantize_activations: Time quantised weights with that option too.
         peers: The other libraries to time, by name.
         skewed: Route unevenly.
         rounds: The fewest timed calls of each contender at each token count.
@@ -37,11 +39,16 @@ class LayerSettings:
     device: str | None = None
     backward: bool = False
     formats: Sequence[str] = ()
-    group_size: int = 32
+    group_sizes: Sequence[int] = (32,)
+    quantize_activations: bool = False
     rounds: int = 5
     seconds: float = 2.0
     peers: Sequence[str] = ()
     skewed: bool = False
+
+    @property
+    def storages(self) -> list[Storage]:
+        return list(dict.fromkeys(usual_storage(format, size) for format in self.formats for size in self.group_sizes))
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,9 @@ class LayerResult:
     """One contender at one token count.
 
     Attributes:
+        weights: The format, with the shape of its scales.
+        activations: The type of the input, and whether it is rounded.
+        is_yardstick: Every one of our rows is compared with it.
         speedups: For our rows, how many times as fast this is as each contender that it is compared with.
         bytes_per_second: Counts only the weights that a call must read and the weight gradients that it must write.
         read_bandwidth: The machine's, in bytes per second, measured just after these calls.
@@ -60,6 +70,9 @@ class LayerResult:
     tokens: int
     contender: str
     format: str
+    weights: str
+    activations: str
+    is_yardstick: bool
     seconds: Spread
     speedups: dict[str, float]
     bytes_per_second: float
@@ -71,7 +84,7 @@ class LayerResult:
 
     @property
     def label(self) -> str:
-        return label(self.contender, self.format)
+        return label(self.contender, self.weights)
 
 
 def bench_layer(settings: LayerSettings, progress: Progress = lambda _: None) -> list[LayerResult]:
@@ -87,19 +100,20 @@ def bench_layer(settings: LayerSettings, progress: Progress = lambda _: None) ->
 
 
 def _contenders(settings: LayerSettings, device: torch.device) -> list[Contender]:
-    layer, formats = settings.layer, dict.fromkeys(("dense", *settings.formats))
-    for format in formats:
-        check_format(layer, format, settings.group_size)
-    experts = {format: random_experts(layer, format, settings.group_size, settings.dtype, device) for format in formats}
-    # Quantised weights get no gradient, so beside them dense ones get none either.
-    if settings.backward and len(formats) == 1:
-        for weight in experts["dense"][:2]:
-            assert isinstance(weight, Tensor)
-            weight.requires_grad_()
+    layer, storages = settings.layer, dict.fromkeys((Storage(), *settings.storages))
+    for storage in storages:
+        storage.check(layer)
     contenders = []
-    for format, weights in experts.items():
-        contenders.append(ours(layer, format, weights, settings.device))
-        contenders += peer_contenders(settings.peers, layer, format, weights, settings.dtype, settings.backward)
+    for storage in storages:
+        experts = random_experts(layer, storage, settings.dtype, device)
+        # Quantised weights get no gradient, so beside them dense ones get none either.
+        if settings.backward and len(storages) == 1:
+            experts = experts.trainable()
+        for choice in activation_choices(storage.format, settings.device, settings.quantize_activations):
+            contenders.append(ours(layer, storage, experts, settings.device, choice))
+        contenders += peer_contenders(settings.peers, layer, storage, experts, settings.dtype, settings.backward)
+    if "onnxruntime" in settings.peers and "int4" in settings.formats and not settings.backward:
+        contenders += onnxruntime.fastest(layer, device)
     return contenders
 
 
@@ -120,41 +134,44 @@ def _bench_tokens(
         rehearsal, batch = (contender.prepare(route_randomly(x, layer, settings.skewed)) for _ in range(2))
         settle(partial(contender.run, rehearsal, upstream), device, min(seconds[contender], default=0))
         seconds[contender].append(time_call(partial(contender.run, batch, upstream), device))
-        moved[contender].append(_weight_bytes(contender, len(batch.ids.unique()) / layer.experts, settings.backward))
+        moved[contender].append(contender.weight_bytes(batch, settings.backward))
 
     progress(f"T={tokens}: measuring the machine's limits")
-    bandwidth, peak = read_bandwidth(device), arithmetic_peak(get_backend(settings.device), settings.dtype)
+    limits = Limits(get_backend(settings.device))
     plain = None if device.type == "cpu" else baselines(layer, tokens, settings.dtype, device)
     for contender in contenders:
         typical = median(seconds[contender])
         rivals = [other for other in contenders if _is_compared_with(contender, other)]
-        passes = 1 + settings.backward + _trains(contender)
         yield LayerResult(
             tokens=tokens,
             contender=contender.name,
-            format=contender.format,
+            format=contender.storage.format,
+            weights=str(contender.storage),
+            activations=_activations(contender, route_randomly(x[:1], layer)),
+            is_yardstick=contender.is_yardstick,
             seconds=spread(seconds[contender]),
             speedups={str(rival): median(seconds[rival]) / typical for rival in rivals},
             bytes_per_second=median(moved[contender]) / typical,
-            flops_per_second=passes * layer.flops(tokens) / typical,
-            read_bandwidth=bandwidth,
-            peak_flops_per_second=peak,
+            flops_per_second=contender.passes(settings.backward) * layer.flops(tokens) / typical,
+            read_bandwidth=limits.read_bandwidth,
+            peak_flops_per_second=limits.peak(contender, settings.dtype, settings.backward),
             saved_bytes=saved_for_backward(contender, route_randomly(x, layer)) if settings.backward else None,
             baselines=plain,
         )
 
 
 def _is_compared_with(contender: Contender, other: Contender) -> bool:
-    """Each of our formats meets the peers that read it, and our own dense weights."""
-    if contender.name != OURS or other is contender:
+    """Each of ours meets the yardstick, the peers that read its weights, and our own dense weights.
+
+    With quantised activations, the last of these is our default on the same weights.
+    """
+    if not contender.is_ours or other is contender:
         return False
-    return other.format == ("dense" if other.name == OURS else contender.format)
+    if other.name == OURS:
+        return other.storage == (contender.storage if contender.quantizes_activations else Storage())
+    return other.is_yardstick or (not other.is_ours and other.storage == contender.storage)
 
 
-def _trains(contender: Contender) -> bool:
-    return any(tensor.requires_grad for tensor in contender.experts.tensors())
-
-
-def _weight_bytes(contender: Contender, share_of_experts: float, backward: bool) -> float:
-    """The chosen experts are read once each way, and every expert's gradient is written."""
-    return contender.experts.nbytes * (share_of_experts * (1 + backward) + _trains(contender))
+def _activations(contender: Contender, batch: Batch) -> str:
+    given = DTYPE_NAMES[contender.prepare(batch).x.dtype]
+    return f"{given}, rounded to 8 bits" if contender.quantizes_activations else given

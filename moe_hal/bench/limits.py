@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 
 from moe_hal.backend.selection import Backend
+from moe_hal.bench.contenders import Contender
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.timing import time_call
 
@@ -27,6 +29,23 @@ class Baselines:
 
     copy_bandwidth: float
     dense_flops_per_second: float
+
+
+class Limits:
+    """The machine's limits at about this moment. Each is measured once."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.read_bandwidth = read_bandwidth(backend.device)
+        self._peak = cache(partial(arithmetic_peak, backend))
+
+    def peak(self, contender: Contender, dtype: torch.dtype, backward: bool) -> float | None:
+        """The most operations per second for such a call, if the backend can tell."""
+        return self._peak(dtype)
+
+
+def cache_evictor(device: torch.device) -> Callable[[], object]:
+    """A call that reads enough to push everything else out of the caches."""
+    return torch.ones(BUFFER_BYTES // 8, dtype=torch.float32, device=device).sum
 
 
 def read_bandwidth(device: torch.device) -> float:

@@ -14,6 +14,7 @@ from moe_hal.backend.selection import get_backend
 from moe_hal.bench.contenders import Contender, ours
 from moe_hal.bench.inputs import Batch, random_experts, random_normal, route_randomly
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage
 from moe_hal.bench.timing import Progress
 
 
@@ -23,6 +24,7 @@ class MemoryResult:
 
     tokens: int
     format: str
+    weights: str
     output_bytes: int
     extra_bytes: int
 
@@ -32,21 +34,23 @@ def bench_memory(
     tokens: int,
     dtype: torch.dtype = torch.bfloat16,
     device: str | None = None,
-    formats: Sequence[str] = ("dense",),
-    group_size: int = 32,
+    storages: Sequence[Storage] = (Storage(),),
+    quantize_activations: bool = False,
     progress: Progress = lambda _: None,
 ) -> list[MemoryResult]:
-    """A result for each format."""
+    """A result for each way of storing the weights."""
     place = get_backend(device).device
     batch = route_randomly(random_normal((tokens, layer.hidden), dtype, place), layer)
     results = []
-    for format in formats:
-        progress(f"T={tokens}: one call with {format} weights")
-        contender = ours(layer, format, random_experts(layer, format, group_size, dtype, place), device)
+    for storage in storages:
+        progress(f"T={tokens}: one call with {storage} weights")
+        contender = ours(layer, storage, random_experts(layer, storage, dtype, place), device, quantize_activations)
         # One token loads the code and starts the threads, but cannot leave behind scratch that would hide the peak.
         contender.run(Batch._make(tensor[:1] for tensor in batch), None)
         peak = peak_bytes(partial(contender.run, batch, None), place)
-        results.append(MemoryResult(tokens, format, batch.x.nbytes, max(peak - batch.x.nbytes, 0)))
+        results.append(
+            MemoryResult(tokens, storage.format, str(storage), batch.x.nbytes, max(peak - batch.x.nbytes, 0))
+        )
     return results
 
 

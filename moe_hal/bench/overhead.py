@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import moe_hal
+from moe_hal.bench.contenders import activation_choices
 from moe_hal.bench.layer import LayerSettings
 from moe_hal.bench.operators import plain_route
 from moe_hal.bench.timing import Progress, Spread, interleave, spread, time_call
@@ -32,7 +33,7 @@ class OverheadResult:
 @torch.no_grad()
 def bench_overhead(settings: LayerSettings, progress: Progress = lambda _: None) -> list[OverheadResult]:
     place = moe_hal.get_backend(settings.device).device
-    calls = _calls(settings.dtype, settings.device, place)
+    calls = _calls(settings, place)
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for number, name in interleave(list(calls), settings.rounds, settings.seconds):
         progress(f"round {number}")
@@ -44,7 +45,8 @@ def bench_overhead(settings: LayerSettings, progress: Progress = lambda _: None)
     ]
 
 
-def _calls(dtype: torch.dtype, device: str | None, place: torch.device) -> dict[str, Callable[[], object]]:
+def _calls(settings: LayerSettings, place: torch.device) -> dict[str, Callable[[], object]]:
+    dtype, device = settings.dtype, settings.device
     logits = torch.randn(1, _ROUTED_EXPERTS, device=place)
     x = torch.randn(1, 1, _HIDDEN, dtype=dtype, device=place)
     weights, ids = moe_hal.route(logits[:, :_EXPERTS], _TOP_K, device=device)
@@ -54,12 +56,15 @@ def _calls(dtype: torch.dtype, device: str | None, place: torch.device) -> dict[
         "route": partial(moe_hal.route, logits, _ROUTED_TOP_K, **on),
     }
     for format in FORMATS:
-        layer = moe_hal.MoE(_HIDDEN, _WIDTH, _EXPERTS, _TOP_K, dtype=dtype, device=device).to(place).eval()
-        if format != "dense":
-            layer.experts.quantize(format)
-        w13, w2 = layer.experts.local("w13"), layer.experts.local("w2")
-        calls[f"fused_experts, {format}"] = partial(moe_hal.fused_experts, x[0], w13, w2, weights, ids, **on)
-        calls[f"MoE, {format}"] = partial(layer, x)
+        for rounds in activation_choices(format, device, settings.quantize_activations):
+            options: dict[str, Any] = {**on, "quantize_activations": True} if rounds else on
+            layer = moe_hal.MoE(_HIDDEN, _WIDTH, _EXPERTS, _TOP_K, dtype=dtype, **options).to(place).eval()
+            if format != "dense":
+                layer.experts.quantize(format)
+            w13, w2 = layer.experts.local("w13"), layer.experts.local("w2")
+            kind = f"{format}, quantised activations" if rounds else format
+            calls[f"fused_experts, {kind}"] = partial(moe_hal.fused_experts, x[0], w13, w2, weights, ids, **options)
+            calls[f"MoE, {kind}"] = partial(layer, x)
     return calls
 
 

@@ -42,7 +42,10 @@ PRESETS = {
     "olmoe": Layer(2048, 1024, 64, 8),
     "deepseek-v2-lite": Layer(2048, 1408, 64, 6),
     "gpt-oss-20b": Layer(2880, 2880, 32, 4, gpt_oss=True),
+    "gemma-4-26b-a4b": Layer(2816, 704, 128, 8),
+    "qwen3-next-80b-a3b": Layer(2048, 512, 512, 10),
 }
+DEFAULT_PRESET = "qwen3-30b-a3b"
 
 
 def parse_layer(text: str) -> Layer:

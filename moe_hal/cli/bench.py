@@ -23,13 +23,14 @@ from moe_hal.bench.memory import bench_memory
 from moe_hal.bench.operators import bench_operators
 from moe_hal.bench.overhead import bench_overhead
 from moe_hal.bench.peers import PEERS, installed_peers
-from moe_hal.bench.presets import PRESETS, parse_layer
+from moe_hal.bench.presets import DEFAULT_PRESET, PRESETS, parse_layer
+from moe_hal.bench.storage import Storage
+from moe_hal.bench.sweep.measure import SweepResult, bench_sweep
+from moe_hal.bench.sweep.plan import SweepSettings
 from moe_hal.bench.timing import Progress
 from moe_hal.cli import bench_tables
 from moe_hal.cli.common import DeviceOption, Dtype, describe, err, fail, out, reporting_errors, require_transformers
 from moe_hal.weights.formats import FORMATS, INT4_GROUP_SIZES
-
-DEFAULT_PRESET = "qwen3-30b-a3b"
 
 
 def bench(
@@ -39,24 +40,38 @@ def bench(
     tokens: Annotated[
         str | None, typer.Option(help="Token counts.", show_default="1,8,64,512; 512 with --model; 32768 with --memory")
     ] = None,
-    dtype: Annotated[Dtype, typer.Option(help="Of the activations and dense weights.")] = Dtype.bf16,
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="Of the activations and dense weights.", show_default="bf16")
+    ] = None,
     device: DeviceOption = None,
     backward: Annotated[bool, typer.Option("--backward", help="Time forward plus backward.")] = False,
     formats: Annotated[str | None, typer.Option(help=f"Also time weights in any of {','.join(FORMATS)}.")] = None,
-    group_size: Annotated[int, typer.Option(help="The columns that share an int4 scale.")] = 32,
+    group_size: Annotated[
+        str | None, typer.Option(help="The columns that share an int4 scale; or several, as 32,128.", show_default="32")
+    ] = None,
+    quantize_activations: Annotated[
+        bool, typer.Option("--quantize-activations", help="Also time quantised weights with 8-bit activations.")
+    ] = False,
     skewed: Annotated[bool, typer.Option("--skewed", help="Send most tokens to a few experts.")] = False,
     peers: Annotated[
         str | None, typer.Option(help=f"Any of {','.join(PEERS)}; '' for none.", show_default="those installed")
     ] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Find the calls that are furthest from their limit.")] = False,
     operators: Annotated[bool, typer.Option("--operators", help="Time each operator beside plain PyTorch.")] = False,
     overhead: Annotated[bool, typer.Option("--overhead", help="Time a call's own cost, on tiny tensors.")] = False,
     model: Annotated[str | None, typer.Option(help="Time this whole model: a folder, or a name on the Hub.")] = None,
     new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens --model generates.")] = 32,
     memory: Annotated[bool, typer.Option("--memory", help="Measure one call's peak memory.")] = False,
     rounds: Annotated[
-        int | None, typer.Option(min=1, help="The fewest timed calls of each.", show_default="5; 3 with --model")
+        int | None,
+        typer.Option(min=1, help="The fewest timed calls of each.", show_default="5; 3 with --model or --sweep"),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="Time a layer for at least this long per token count.")] = 2.0,
+    seconds: Annotated[
+        float | None,
+        typer.Option(
+            min=0, help="Time a layer for at least this long per token count.", show_default="2; 0.2 with --sweep"
+        ),
+    ] = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Write the results here too.")
     ] = None,
@@ -66,18 +81,25 @@ def bench(
     others = preset, tokens, backward, formats, skewed, peers is not None, operators, model, memory, chart
     if overhead and any(others):
         fail("--overhead has its own tensors, and cannot be combined with the options of a layer or a model")
+    if sweep and (overhead or operators or memory or model is not None or chart or peers is not None):
+        fail("--sweep cannot be combined with --overhead, --operators, --memory, --model, --chart or --peers")
     if model is not None and (preset or backward or formats or memory or operators or skewed):
         fail("--model cannot be combined with the options of a layer, such as --preset, --backward or --formats")
     if memory and (backward or operators):
         fail("--memory measures a call of the experts with no gradient; --backward alone shows what backward keeps")
-    if operators and (backward or formats):
-        fail("--operators cannot be combined with --backward or --formats")
+    if operators and (backward or formats or quantize_activations):
+        fail("--operators cannot be combined with --backward, --formats or --quantize-activations")
+    if (
+        quantize_activations
+        and _names(formats or "") in ([], ["dense"])
+        and not (overhead or model or (sweep and not formats))
+    ):
+        fail("--quantize-activations needs quantised weights, such as --formats int4")
     if (chart or peers is not None) and (model is not None or memory or operators):
         fail("--chart and --peers cannot be combined with --model, --memory or --operators")
     if chart is not None and (chart.suffix not in (".png", ".svg", ".pdf") or find_spec("matplotlib") is None):
         fail("--chart takes a .png, .svg or .pdf file, and needs matplotlib: pip install 'moe-hal[bench]'")
-    if group_size not in INT4_GROUP_SIZES:
-        fail(f"--group-size must be one of {INT4_GROUP_SIZES}, but is {group_size}")
+    group_sizes = _group_sizes(group_size or "32")
     for option, file in (("--json", json_file), ("--chart", chart)):
         if file is not None and not os.access(file.parent, os.W_OK):
             fail(f"{option} cannot write in {file.parent}")
@@ -85,26 +107,50 @@ def bench(
     if len(counts) > 1 and (memory or model is not None):
         fail("--tokens takes one count with --model or --memory")
 
+    float_type = dtype or Dtype.bf16
+
     with reporting_errors():
         backend = get_backend(device)
+        if quantize_activations:
+            rounded = ", ".join(backend.kernels.quantizes_activations) or "no"
+            out.print(f"{backend.name} rounds activations to 8 bits with {rounded} weights.")
+        torch.manual_seed(0)
+        if sweep:
+            narrowed = SweepSettings(
+                preset=preset,
+                tokens=counts if tokens else (),
+                formats=_names(formats or ""),
+                group_sizes=group_sizes if group_size else (),
+                dtypes=[dtype.torch_dtype] if dtype else (),
+                backward=backward,
+                quantize_activations=quantize_activations,
+                skewed=skewed,
+                device=device,
+                rounds=rounds or SweepSettings.rounds,
+                seconds=SweepSettings.seconds if seconds is None else seconds,
+            )
+            _sweep(narrowed, backend, json_file)
+            return
         settings = LayerSettings(
             layer=parse_layer(preset or DEFAULT_PRESET),
             tokens=counts,
-            dtype=dtype.torch_dtype,
+            dtype=float_type.torch_dtype,
             device=device,
             backward=backward,
             formats=_names(formats or ""),
-            group_size=group_size,
+            group_sizes=group_sizes,
+            quantize_activations=quantize_activations,
             rounds=rounds or (5 if model is None else 3),
-            seconds=seconds,
+            seconds=LayerSettings.seconds if seconds is None else seconds,
             peers=installed_peers() if peers is None else _names(peers),
             skewed=skewed,
         )
         subject = f"{preset or DEFAULT_PRESET} ({settings.layer})" if model is None else model
         subject = "one token through tiny layers" if overhead else subject
-        title = ", ".join([subject, dtype.value, *["forward plus backward"] * backward, *["skewed routing"] * skewed])
+        title = ", ".join(
+            [subject, float_type.value, *["forward plus backward"] * backward, *["skewed routing"] * skewed]
+        )
         out.print(f"{title}\n", soft_wrap=True)
-        torch.manual_seed(0)
         if model is not None:
             results = _time_model(model, new_tokens, settings)
         elif overhead:
@@ -112,23 +158,42 @@ def bench(
         else:
             results = (_measure_memory if memory else _time_operators if operators else _time_layer)(settings)
 
-        where = f"backend: {describe(backend)}, {torch.get_num_threads()} threads"
+        where = _where(backend)
         out.print(where, soft_wrap=True)
         if json_file is not None:
             report = {
                 **_environment(backend),
                 **({} if overhead else {"layer": asdict(settings.layer)} if model is None else {"model": model}),
-                "dtype": dtype.value,
+                "dtype": float_type.value,
                 "backward": backward,
                 "skewed": skewed,
-                "group_size": group_size,
-                "results": [asdict(result) for result in results],
+                "group_size": group_sizes[0],
+                "quantize_activations": quantize_activations,
             }
-            json_file.write_text(json.dumps(report, indent=2) + "\n")
+            _write_json(json_file, report, results)
         if chart is not None:
             from moe_hal.bench.chart import draw_chart
 
             draw_chart(list(results), f"{title}; {where}", chart)
+
+
+def _sweep(settings: SweepSettings, backend: Backend, json_file: Path | None) -> None:
+    """Whatever ends it early, the cells that were measured are shown, and are in the file."""
+    results: list[SweepResult] = []
+    report = {**_environment(backend), "skewed": settings.skewed, "complete": False}
+    try:
+        with _progress() as progress:
+            for cells in bench_sweep(settings, progress):
+                results += cells
+                if json_file is not None:
+                    _write_json(json_file, report, results)
+        report["complete"] = True
+    finally:
+        if results and json_file is not None:
+            _write_json(json_file, report, results)
+        if results:
+            bench_tables.show_sweep(results)
+            out.print(_where(backend), soft_wrap=True)
 
 
 def _time_layer(settings: LayerSettings) -> Sequence[Any]:
@@ -155,9 +220,11 @@ def _time_overhead(settings: LayerSettings) -> Sequence[Any]:
 
 
 def _measure_memory(settings: LayerSettings) -> Sequence[Any]:
-    layer, (tokens,), formats = settings.layer, settings.tokens, settings.formats or ["dense"]
+    layer, (tokens,), storages = settings.layer, settings.tokens, settings.storages or [Storage()]
     with _progress() as progress:
-        results = bench_memory(layer, tokens, settings.dtype, settings.device, formats, settings.group_size, progress)
+        results = bench_memory(
+            layer, tokens, settings.dtype, settings.device, storages, settings.quantize_activations, progress
+        )
     bench_tables.show_memory(results)
     return results
 
@@ -183,6 +250,21 @@ def _token_counts(text: str) -> list[int]:
     if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
         fail(f"--tokens must be positive counts with commas between, like 1,64,512, but is {text!r}")
     return list(dict.fromkeys(map(int, parts)))
+
+
+def _group_sizes(text: str) -> list[int]:
+    sizes = _names(text)
+    if not sizes or not set(sizes) <= set(map(str, INT4_GROUP_SIZES)):
+        fail(f"--group-size must be one of {INT4_GROUP_SIZES}, or several with commas between, but is {text}")
+    return list(map(int, sizes))
+
+
+def _where(backend: Backend) -> str:
+    return f"backend: {describe(backend)}, {torch.get_num_threads()} threads"
+
+
+def _write_json(file: Path, report: dict[str, Any], results: Sequence[Any]) -> None:
+    file.write_text(json.dumps({**report, "results": [asdict(result) for result in results]}, indent=2) + "\n")
 
 
 def _environment(backend: Backend) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.table import Column, Table
 
-from moe_hal.bench.contenders import OURS, TRANSFORMERS
+from moe_hal.bench.contenders import OURS, OURS_QUANTIZING
 from moe_hal.bench.layer import LayerResult
 from moe_hal.bench.memory import MemoryResult
 from moe_hal.bench.operators import OperatorResult
 from moe_hal.bench.overhead import OverheadResult
+from moe_hal.bench.sweep.measure import SweepResult
 from moe_hal.bench.timing import Spread
 from moe_hal.cli.common import out
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from moe_hal.bench.model import ModelResult
 
 _MIB = 2**20
+_WORST_CELLS = 25
 
 
 def show_layer(results: list[LayerResult]) -> None:
@@ -45,20 +47,71 @@ def show_layer(results: list[LayerResult]) -> None:
     out.print(f"The limit is this run's memory read bandwidth: {_span(row.read_bandwidth for row in results)} GB/s.")
     if peaks := [row.peak_flops_per_second for row in results if row.peak_flops_per_second]:
         out.print(f"The peak is that of the backend's own instructions: {_span(peaks)} GFLOP/s.")
+    _show_contenders(results)
     _show_speedups(results)
     _show_baselines(results)
 
 
+def _show_contenders(results: list[LayerResult]) -> None:
+    if all(row.format == "dense" for row in results):
+        return
+    table = _table("", "contender", "weights", "activations")
+    for row in {row.label: row for row in results}.values():
+        table.add_row("", row.label, row.weights, row.activations)
+    out.print("", table)
+
+
 def _show_speedups(results: list[LayerResult]) -> None:
-    ratios: dict[str, list[str]] = {}
+    yardstick = next((row.label for row in results if row.is_yardstick), None)
+    pairs: dict[str, list[str]] = {}
+    over_yardstick: dict[str, list[str]] = {}
     for row in results:
         for rival, ratio in row.speedups.items():
-            ratios.setdefault(f"{row.label} over {rival}", []).append(f"{ratio:.2f}x")
-    table = _table("", "speed-up", *dict.fromkeys(f"T={row.tokens}" for row in results))
-    for pair, cells in ratios.items():
-        table.add_row("", pair, *cells)
-    if ratios:
-        out.print("", table)
+            ratios, name = (over_yardstick, row.label) if rival == yardstick else (pairs, f"{row.label} over {rival}")
+            ratios.setdefault(name, []).append(f"{ratio:.2f}x")
+    for heading, ratios in (("speed-up", pairs), (f"speed-up over {yardstick}", over_yardstick)):
+        table = _table("", heading, *dict.fromkeys(f"T={row.tokens}" for row in results))
+        for name, cells in ratios.items():
+            table.add_row("", name, *cells)
+        if ratios:
+            out.print("", table)
+
+
+def show_sweep(results: list[SweepResult]) -> None:
+    for backward in dict.fromkeys(row.backward for row in results):
+        _show_over_usual([row for row in results if row.backward == backward and row.over_usual is not None])
+    worst = sorted(results, key=lambda row: -row.over_limit)[:_WORST_CELLS]
+    table = _table("T", "cell", "timed", "ms", "limit", "over it")
+    for row in worst:
+        table.add_row(
+            str(row.tokens),
+            f"{row.preset}\n  {_cell(row)}{', backward' * row.backward}",
+            "all" if row.timed_tokens == row.tokens else f"1/{row.tokens / row.timed_tokens:.0f}",
+            _figure(1e3 * row.seconds.median),
+            "arithmetic" if (row.arithmetic_seconds or 0) > row.memory_seconds else "memory",
+            f"{row.over_limit:.1f}x",
+        )
+    out.print(f"The {len(worst)} of {len(results)} cells that are furthest from their limit:", table)
+
+
+def _show_over_usual(results: list[SweepResult]) -> None:
+    if not results:
+        return
+    counts = sorted({row.tokens for row in results})
+    table = _table("", "cell", *(f"T={tokens}" for tokens in counts))
+    for preset, rows in groupby(results, lambda row: row.preset):
+        ratios: dict[str, dict[int, str]] = {}
+        for row in rows:
+            ratios.setdefault(_cell(row), {})[row.tokens] = f"{row.over_usual:.2f}x"
+        table.add_row("", preset)
+        for name, cells in ratios.items():
+            table.add_row("", f"  {name}", *(cells.get(tokens, "") for tokens in counts))
+    direction = "forward plus backward" if results[0].backward else "forward"
+    out.print(f"Time over that of the format's usual cell, {direction}:", table, "")
+
+
+def _cell(row: SweepResult) -> str:
+    return f"{row.weights}, {row.dtype}{', a8' * row.quantize_activations}"
 
 
 def show_operators(results: list[OperatorResult]) -> None:
@@ -80,12 +133,12 @@ def show_overhead(results: list[OverheadResult]) -> None:
 
 
 def _show_baselines(results: list[LayerResult]) -> None:
-    table = _table("T", "weights", "copy GB/s", "of copy", "dense matmul GFLOP/s", "of dense")
+    table = _table("T", "contender", "copy GB/s", "of copy", "dense matmul GFLOP/s", "of dense")
     for row in results:
-        if row.baselines is not None and row.contender == OURS:
+        if row.baselines is not None and row.contender in (OURS, OURS_QUANTIZING):
             table.add_row(
                 str(row.tokens),
-                row.format,
+                row.label,
                 _figure(row.baselines.copy_bandwidth / 1e9),
                 f"{row.bytes_per_second / row.baselines.copy_bandwidth:.0%}",
                 _figure(row.baselines.dense_flops_per_second / 1e9),
@@ -96,11 +149,12 @@ def _show_baselines(results: list[LayerResult]) -> None:
 
 
 def show_model(result: ModelResult) -> None:
-    table = _table("tokens", "phase", f"{OURS} tokens/s", "±", f"{TRANSFORMERS} tokens/s", "±", "speed-up")
+    ours, rival = result.prefill
+    table = _table("tokens", "phase", f"{ours} tokens/s", "±", f"{rival} tokens/s", "±", "speed-up")
     phases = ((result.prompt_tokens, "prefill", result.prefill), (result.new_tokens - 1, "decode", result.decode))
     for tokens, phase, rates in phases:
         cells = [cell for rate in rates.values() for cell in (_figure(rate.median), _half_range(rate))]
-        table.add_row(str(tokens), phase, *cells, f"{rates[OURS].median / rates[TRANSFORMERS].median:.2f}x")
+        table.add_row(str(tokens), phase, *cells, f"{rates[ours].median / rates[rival].median:.2f}x")
     out.print(table)
     if result.agreeing_tokens == result.new_tokens:
         out.print(f"All {result.new_tokens} greedy tokens agree.")
@@ -111,7 +165,7 @@ def show_model(result: ModelResult) -> None:
 def show_memory(results: list[MemoryResult]) -> None:
     table = _table("T", "weights", "output MiB", "peak MiB beyond inputs and output")
     for row in results:
-        table.add_row(str(row.tokens), row.format, f"{row.output_bytes / _MIB:.1f}", f"{row.extra_bytes / _MIB:.1f}")
+        table.add_row(str(row.tokens), row.weights, f"{row.output_bytes / _MIB:.1f}", f"{row.extra_bytes / _MIB:.1f}")
     out.print(table)
 
 

@@ -23,6 +23,7 @@ from moe_hal.bench.memory import bench_memory, peak_bytes, saved_for_backward
 from moe_hal.bench.operators import bench_operators
 from moe_hal.bench.peers import transformers
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage, usual_storage
 from moe_hal.bench.timing import Spread, interleave, spread
 from moe_hal.cli import app
 from moe_hal.cli.bench_tables import show_layer
@@ -84,7 +85,7 @@ def test_contenders_take_turns_at_going_first():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_random_weights_keep_values_near_unit_size_and_differ_by_expert(format):
-    w13 = random_experts(Layer(512, 512, 4, 2), format, 64, torch.float32, CPU).w13
+    w13 = random_experts(Layer(512, 512, 4, 2), usual_storage(format, 64), torch.float32, CPU).w13
     values = w13 if format == "dense" else w13.dequantize()
     assert 0.5 < values.square().sum(2).mean().sqrt() < 2
     assert len(values.flatten(0, 1).unique(dim=0)) == 4 * 1024
@@ -163,17 +164,17 @@ def test_a_wrong_kernel_is_never_timed(monkeypatch, kernel, row, options, messag
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_a_gradient_that_cancels_by_chance_is_no_false_alarm(top_k):
     layer = dataclasses.replace(LAYER, top_k=top_k)
-    experts = random_experts(layer, "dense", 32, torch.bfloat16, CPU)
-    both = [contenders.ours(layer, "dense", experts, None), *transformers.contenders(layer, "dense", experts, None)]
+    experts = random_experts(layer, Storage(), torch.bfloat16, CPU)
+    both = [contenders.ours(layer, Storage(), experts, None), *transformers.contenders(layer, Storage(), experts, None)]
     for x, upstream in random_normal((100, 2, 1, 64), torch.bfloat16, CPU):
         check_contenders(both, layer, route_randomly(x, layer), upstream)
 
 
 def test_saved_bytes_leave_out_the_weights_and_count_views_once():
-    experts = random_experts(LAYER, "dense", 32, torch.float32, CPU)
+    experts = random_experts(LAYER, Storage(), torch.float32, CPU)
     experts.w2.requires_grad_()
     batch = route_randomly(random_normal((5, 64), torch.float32, CPU), LAYER)
-    contender = contenders.Contender("any", "dense", experts, lambda b: (b.x[:2] * b.x[3:]) @ experts.w2[0])
+    contender = contenders.Contender("any", Storage(), experts, lambda b: (b.x[:2] * b.x[3:]) @ experts.w2[0])
     assert saved_for_backward(contender, batch) == (5 + 2) * 64 * 4
 
 
@@ -211,10 +212,57 @@ def test_onnxruntime_meets_our_dense_and_int4_weights():
     pytest.importorskip("onnxruntime", minversion="1.24")  # Python 3.10 gets no later one than 1.23.
     rows = bench_layer(settings(tokens=[9], dtype=torch.float32, formats=["int4", "fp8"], peers=["onnxruntime"]))
     assert {row.label: list(row.speedups) for row in rows if row.contender == "moe_hal"} == {
-        "moe_hal": ["onnxruntime"],
-        "moe_hal int4": ["moe_hal", "onnxruntime int4", "onnxruntime-a8 int4"],
-        "moe_hal fp8": ["moe_hal"],
+        "moe_hal": ["onnxruntime", "onnxruntime-a8 int4 g32"],
+        "moe_hal int4 g32": ["moe_hal", "onnxruntime int4 g32", "onnxruntime-a8 int4 g32"],
+        "moe_hal fp8 128x128": ["moe_hal", "onnxruntime-a8 int4 g32"],
     }
+
+
+def test_one_run_sets_every_contender_of_ours_beside_onnxruntime_at_its_fastest(tmp_path):
+    pytest.importorskip("onnxruntime", minversion="1.24")
+    options = ("--formats", "int4,mxfp4,fp8", "--group-size", "32,128", "--quantize-activations", "--tokens", "9")
+    result = bench(*TINY, "--preset", "256,128,4,2", *options, "--peers", "onnxruntime", "--json", tmp_path / "out")
+    *ours, peer = json.loads((tmp_path / "out").read_text())["results"]
+    assert [(row["contender"], row["weights"], row["activations"]) for row in (*ours, peer)] == [
+        ("moe_hal", "dense", "bf16"),
+        *(
+            (name, weights, activations)
+            for weights in ("int4 g32", "int4 g128", "mxfp4")
+            for name, activations in (("moe_hal", "bf16"), ("moe_hal-a8", "bf16, rounded to 8 bits"))
+        ),
+        ("moe_hal", "fp8 128x128", "bf16"),
+        ("onnxruntime-a8", "int4 g128", "fp32, rounded to 8 bits"),
+    ]
+    ratios = [peer["seconds"]["median"] / row["seconds"]["median"] for row in ours]
+    assert [row["speedups"]["onnxruntime-a8 int4 g128"] for row in ours] == pytest.approx(ratios)
+    table = result.stdout.partition("speed-up over onnxruntime-a8 int4 g128")[2]
+    assert [word for word in table.split() if word.endswith("x")] == [f"{ratio:.2f}x" for ratio in ratios]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_only_the_a8_contender_lets_the_backend_round(monkeypatch, backward):
+    def gemm(rows, weight, *arguments):
+        allowed.append(weight.quantize_activations)
+        KERNELS.grouped_gemm(rows, weight, *arguments)
+
+    def time_call(call, _):
+        allowed.clear()
+        call()
+        rounded[str(call.func.__self__)] = any(allowed)
+        return 1.0
+
+    allowed, rounded = [], {}
+    monkeypatch.setattr(layer_bench, "time_call", time_call)
+    options = {"formats": ["int4", "fp8"], "quantize_activations": True, "backward": backward}
+    with backend_with(grouped_gemm=gemm, quantizes_activations=("int4",)):
+        rows = bench_layer(settings(tokens=[3], device="abacus", **options))
+    assert rounded == {
+        "moe_hal": False,
+        "moe_hal int4 g32": False,
+        "moe_hal-a8 int4 g32": True,
+        "moe_hal fp8 128x128": False,
+    }
+    assert list(rows[2].speedups) == ["moe_hal int4 g32"]
 
 
 def test_skewed_routing_loads_a_few_experts():
@@ -265,7 +313,10 @@ def test_without_transformers_a_layer_is_timed_alone(monkeypatch):
 @needs_glibc
 def test_the_memory_command():
     lines = bench(*TINY, "--memory", "--formats", "dense,int4").stdout.splitlines()
-    assert [line.split()[:3] for line in lines if "32768" in line] == [["32768", f, "4.0"] for f in ("dense", "int4")]
+    assert [" ".join(line.split()[:-1]) for line in lines if "32768" in line] == [
+        "32768 dense 4.0",
+        "32768 int4 g32 4.0",
+    ]
 
 
 def test_the_model_command_says_whether_tokens_agree(tmp_path):
@@ -293,6 +344,11 @@ def test_the_model_command_says_whether_tokens_agree(tmp_path):
         ((*TINY, "--peers", "ggml"), "'ggml' is not an installed peer"),
         (("--operators", "--backward"), "cannot be combined"),
         (("--overhead", "--tokens", "8"), "cannot be combined"),
+        (("--sweep", "--memory"), "cannot be combined"),
+        (("--sweep", "--formats", "int3"), "one of dense, fp8"),
+        (("--sweep", "--preset", "48,32,8,2"), "divide both H and I"),
+        (("--quantize-activations",), "needs quantised weights"),
+        (("--operators", "--quantize-activations"), "cannot be combined"),
         (("--chart", "chart.txt"), "takes a .png"),
         (("--json", "absent/out.json"), "cannot write in absent"),
     ],

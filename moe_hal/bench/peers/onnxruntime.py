@@ -1,47 +1,70 @@
 """onnxruntime's `MoE` and `QMoE` ops, in fp32. They take logits, so their time includes a top-k that ours does not."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_hal.bench.contenders import Contender
-from moe_hal.bench.inputs import Batch, Experts
+from moe_hal.bench.inputs import Batch, Experts, random_experts
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage, usual_storage
 from moe_hal.weights.formats import Int4Weight
 
 PACKAGES = ("onnxruntime", "onnx")
 HAS_BACKWARD = False
 
-# Rounding the activations to int8 costs 1 to 2% of a row.
-_INT8_TOLERANCE = 5e-2
 _UNCHOSEN_LOGIT = -1e4
+# Larger groups are faster.
+_GROUP_SIZES = (128, 64, 32)
 
 
-def contenders(layer: Layer, format: str, experts: Experts, dtype: torch.dtype) -> list[Contender]:
+def contenders(layer: Layer, storage: Storage, experts: Experts, dtype: torch.dtype) -> list[Contender]:
     w13, w2 = experts[:2]
-    if layer.gpt_oss or dtype != torch.float32 or w13.device.type != "cpu":
+    if not _serves(layer, w13.device) or dtype != torch.float32:
         return []
-
-    def with_logits(batch: Batch) -> Batch:
-        logits = torch.full((len(batch.x), layer.experts), _UNCHOSEN_LOGIT)
-        return batch._replace(weights=logits.scatter(1, batch.ids, batch.weights.log()))
-
-    def contender(
-        name: str, op: str, inputs: list[Tensor | None], tolerance: float | None, **options: int
-    ) -> Contender:
-        return Contender(name, format, experts, _Session(layer, op, inputs, options), with_logits, tolerance)
-
     if isinstance(w13, Tensor) and isinstance(w2, Tensor):
-        return [contender("onnxruntime", "MoE", [_interleaved(w13), None, w2], None)]
-    if not (isinstance(w13, Int4Weight) and isinstance(w2, Int4Weight)):
+        session = _Session(layer, "MoE", [_interleaved(w13), None, w2], {})
+        return [Contender("onnxruntime", storage, experts, session, partial(_with_logits, layer))]
+    if storage.format != "int4":
         return []
+    # `fastest` gives the one that is left out.
+    choices = (False,) if storage == _fastest_storage(layer) else (False, True)
+    return [_int4(layer, storage, experts, quantize_activations) for quantize_activations in choices]
+
+
+def fastest(layer: Layer, device: torch.device) -> list[Contender]:
+    """Its best with 4-bit weights, whatever our type and groups: fp32 input, int8 activations and large groups."""
+    if not _serves(layer, device):
+        return []
+    storage = _fastest_storage(layer)
+    experts = random_experts(layer, storage, torch.float32, device)
+    return [replace(_int4(layer, storage, experts, quantize_activations=True), is_yardstick=True)]
+
+
+def _serves(layer: Layer, device: torch.device) -> bool:
+    return not layer.gpt_oss and device.type == "cpu"
+
+
+def _fastest_storage(layer: Layer) -> Storage:
+    return next(storage for size in _GROUP_SIZES if (storage := usual_storage("int4", size)).fits(layer))
+
+
+def _int4(layer: Layer, storage: Storage, experts: Experts, quantize_activations: bool) -> Contender:
+    w13, w2 = experts[:2]
+    assert isinstance(w13, Int4Weight) and isinstance(w2, Int4Weight)
     inputs = [_interleaved(w13.packed), _interleaved(w13.scale).float(), None, w2.packed, w2.scale.float()]
-    int4 = {"expert_weight_bits": 4, "block_size": w13.group_size}
-    return [
-        contender("onnxruntime", "QMoE", inputs, None, accuracy_level=0, **int4),
-        contender("onnxruntime-a8", "QMoE", inputs, _INT8_TOLERANCE, accuracy_level=4, **int4),
-    ]
+    name, level = ("onnxruntime-a8", 4) if quantize_activations else ("onnxruntime", 0)
+    options = {"expert_weight_bits": 4, "block_size": w13.group_size, "accuracy_level": level}
+    session = _Session(layer, "QMoE", inputs, options)
+    return Contender(name, storage, experts, session, partial(_with_logits, layer), quantize_activations)
+
+
+def _with_logits(layer: Layer, batch: Batch) -> Batch:
+    logits = torch.full((len(batch.x), layer.experts), _UNCHOSEN_LOGIT)
+    return Batch(batch.x.float(), logits.scatter(1, batch.ids, batch.weights.float().log()), batch.ids)
 
 
 def _interleaved(gates_then_ups: Tensor) -> Tensor:

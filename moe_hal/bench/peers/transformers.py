@@ -6,13 +6,14 @@ from torch import Tensor, nn
 from moe_hal.bench.contenders import TRANSFORMERS, Contender
 from moe_hal.bench.inputs import Experts
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage
 
 PACKAGES = ("transformers",)
 HAS_BACKWARD = True
 
 
-def contenders(layer: Layer, format: str, experts: Experts, dtype: torch.dtype) -> list[Contender]:
-    if format != "dense":
+def contenders(layer: Layer, storage: Storage, experts: Experts, dtype: torch.dtype) -> list[Contender]:
+    if storage.format != "dense":
         return []
     from transformers import AutoConfig
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
@@ -35,4 +36,4 @@ def contenders(layer: Layer, format: str, experts: Experts, dtype: torch.dtype) 
         if isinstance(tensor, Tensor):
             delattr(module, name)
             setattr(module, name, tensor.mT if layer.gpt_oss and tensor.ndim == 3 else tensor)
-    return [Contender(TRANSFORMERS, format, experts, lambda batch: module(batch.x, batch.ids, batch.weights))]
+    return [Contender(TRANSFORMERS, storage, experts, lambda batch: module(batch.x, batch.ids, batch.weights))]

@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_hal.bench.contenders import Contender
 from moe_hal.bench.inputs import Batch, Experts
 from moe_hal.bench.presets import Layer
+from moe_hal.bench.storage import Storage
 
 PACKAGES = ("vllm",)
 HAS_BACKWARD = False
@@ -16,7 +17,7 @@ HAS_BACKWARD = False
 _SIZE_UNIT = 32
 
 
-def contenders(layer: Layer, format: str, experts: Experts, dtype: torch.dtype) -> list[Contender]:
+def contenders(layer: Layer, storage: Storage, experts: Experts, dtype: torch.dtype) -> list[Contender]:
     spec = find_spec("vllm")
     library = Path(spec.origin).with_name("_C_AVX2.abi3.so") if spec and spec.origin else None
     # Beside our AVX-512 kernels it would be no fair peer. ATEN_CPU_CAPABILITY=avx2 levels the field.
@@ -38,4 +39,4 @@ def contenders(layer: Layer, format: str, experts: Experts, dtype: torch.dtype) 
         torch.ops._C.cpu_fused_moe(out, batch.x, *packed, None, None, batch.weights, batch.ids, False, "silu", "vec")
         return out
 
-    return [Contender("vllm", format, experts, forward, prepare=Batch.as_routed)]
+    return [Contender("vllm", storage, experts, forward, prepare=Batch.as_routed)]
