@@ -15,6 +15,7 @@ KERNELS = Kernels(
     grouped_weight_grad=kernels.grouped_weight_grad,
     aux_loss=kernels.aux_loss,
     formats=FORMATS,
+    quantizes_activations=tuple(format for format in FORMATS if format != "dense"),
     dtypes=(torch.float32, torch.bfloat16, torch.float16, torch.float64),
     detail="plain PyTorch",
 )

@@ -10,7 +10,14 @@ from rich.table import Table
 
 from moe_hal.backend.selection import get_backend
 from moe_hal.cli.common import DeviceOption, Dtype, describe, fail, out, reporting_errors, require_transformers
-from moe_hal.cli.generate import DEFAULT_MODEL, GroupSizeOption, ModelOption, ZeroPointsOption
+from moe_hal.cli.generate import (
+    DEFAULT_MODEL,
+    GroupSizeOption,
+    ModelOption,
+    QuantizeActivationsOption,
+    ZeroPointsOption,
+    describe_activations,
+)
 
 _PROMPT_TOKENS = 512
 _NEW_TOKENS = 65
@@ -34,6 +41,7 @@ def evaluate(
     ] = None,
     group_size: GroupSizeOption = None,
     zero_points: ZeroPointsOption = False,
+    quantize_activations: QuantizeActivationsOption = False,
     tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score, from its start.")] = 8192,
     context: Annotated[int, typer.Option(min=4, help="The length of each window of it.")] = 2048,
     device: DeviceOption = None,
@@ -53,12 +61,14 @@ def evaluate(
     with reporting_errors():
         prose = _read(text)[: _CHARACTERS_FOR_A_TOKEN * tokens]
         backend = get_backend(device)
-        register(device)
+        register(device, quantize_activations=quantize_activations)
         config = check_model(model)
         if not formats:
             formats = [Format.original] if quantization_settings(config) else list(Format)
         if (group_size is not None or zero_points) and Format.int4 not in formats:
             fail("--group-size and --zero-points apply to int4 alone; add --format int4")
+        if quantize_activations and set(formats) == {Format.original} and not quantization_settings(config):
+            fail("--quantize-activations applies to quantised experts; add --format int4")
         int4_options = {"group_size": group_size, "zero_points": zero_points}
         recipes = [
             None if each is Format.original else {"format": each.value, **(int4_options if each is Format.int4 else {})}
@@ -69,6 +79,7 @@ def evaluate(
         context = min(context, getattr(config.get_text_config(), "max_position_embeddings", None) or context)
 
         baseline = None
+        measured: dict[str, int] = {}
         for recipe in recipes:
             network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, backend.device, recipe)
             opening, ids = _encode(tokenizer, prose, tokens)
@@ -76,6 +87,7 @@ def evaluate(
             change = "" if baseline is None else f"{score / baseline - 1:+.2%}"
             baseline = score if recipe is None else baseline
             sizes = expert_bytes(network)
+            measured |= sizes
             rates = _rates(network, (opening + ids)[: min(_PROMPT_TOKENS, context // 2)])
             table.add_row(" and ".join(sizes), f"{score:.3f}", change, f"{sum(sizes.values()) / 2**20:.1f}", *rates)
             del network
@@ -83,6 +95,8 @@ def evaluate(
 
     out.print(f"{model}: {len(ids)} tokens of {text.name}, in windows of {context}", soft_wrap=True)
     out.print(f"backend: {describe(backend)}", soft_wrap=True)
+    if quantize_activations:
+        out.print(describe_activations(backend, measured))
     out.print(table)
 
 

@@ -1,6 +1,7 @@
 """`moe-hal generate`."""
 
 import os
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from moe_hal.backend.selection import get_backend
+from moe_hal.backend.selection import Backend, get_backend
 from moe_hal.cli.common import DeviceOption, Dtype, describe, fail, out, reporting_errors, require_transformers
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -19,6 +20,9 @@ GroupSizeOption = Annotated[
     typer.Option(help="Columns that share a scale. For int4: 32 (the default), 64, 128, 256, or -1 for a row."),
 ]
 ZeroPointsOption = Annotated[bool, typer.Option("--zero-points", help="Give each int4 group a zero point.")]
+QuantizeActivationsOption = Annotated[
+    bool, typer.Option("--quantize-activations", help="Let the backend round quantised experts' inputs to 8 bits.")
+]
 
 
 class Quantization(str, Enum):
@@ -35,6 +39,7 @@ def generate(
     quantize: Annotated[Quantization | None, typer.Option(help="Quantise the experts after loading.")] = None,
     group_size: GroupSizeOption = None,
     zero_points: ZeroPointsOption = False,
+    quantize_activations: QuantizeActivationsOption = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy; more samples.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
@@ -58,12 +63,15 @@ def generate(
     from transformers import TextStreamer
 
     from moe_hal.integrations.transformers import expert_bytes, register
-    from moe_hal.integrations.transformers.command_line import load_model
+    from moe_hal.integrations.transformers.checkpoints import quantization_settings
+    from moe_hal.integrations.transformers.command_line import check_model, load_model
     from moe_hal.integrations.transformers.generation import timed_generate
 
     with reporting_errors(), _joined(device, split) as place:
         backend = get_backend(device)
-        register(device)
+        register(device, quantize_activations=quantize_activations)
+        if quantize_activations and not recipe and not quantization_settings(check_model(model)):
+            fail("--quantize-activations applies to quantised experts; add --quantize int4")
         network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, place, recipe, split)
         ids = _encode(tokenizer, prompt, chat)
         if not ids:
@@ -87,7 +95,16 @@ def generate(
         out.print(f"decode:  {len(result.tokens) - 1} tokens, {result.decode_rate:.1f} tokens/s")
     sizes = (f"{kind}, {size / 2**20:.1f} MiB" for kind, size in expert_bytes(network).items())
     out.print(f"experts: {'; '.join(sizes)}{f' on the first of {ep * tp} ranks' if split else ''}")
+    if quantize_activations:
+        out.print(describe_activations(backend, expert_bytes(network)))
     out.print(f"backend: {describe(backend)}, {str(network.dtype).removeprefix('torch.')}", soft_wrap=True)
+
+
+def describe_activations(backend: Backend, formats: Collection[str]) -> str:
+    """What the backend made of `--quantize-activations` with experts in these formats."""
+    rounded = [format for format in formats if format in backend.kernels.quantizes_activations]
+    kinds = {"8 bits": rounded, "floats": [format for format in formats if format not in rounded]}
+    return "activations: " + "; ".join(f"{kind} with {', '.join(names)}" for kind, names in kinds.items() if names)
 
 
 def _split(ep: int, tp: int) -> str | None:

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS
+from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS, Kernels
 from moe_hal.backend.discovery import DISTRIBUTION
 from moe_hal.backend.selection import Backend, BackendStatus, list_backends
 from moe_hal.cli.common import out
@@ -50,5 +50,11 @@ def _facts(backend: Backend) -> dict[str, str]:
         "composed": ", ".join(name for name in FUSED_KERNELS if name not in kernels.own),
         "float types": ", ".join(str(dtype).removeprefix("torch.") for dtype in kernels.dtypes),
         "weight formats": ", ".join(kernels.formats),
+        "8-bit activations": _rounding(kernels),
         "batch-invariant": "yes" if kernels.batch_invariant else "no",
     }
+
+
+def _rounding(kernels: Kernels) -> str:
+    formats = ", ".join(kernels.quantizes_activations)
+    return f"with {formats}, if quantize_activations is set" if formats else "never"

@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from moe_hal.backend.selection import Device
 from moe_hal.layers import weight_loading
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_no_adapters, check_replaceable, replace_weights
 from moe_hal.ops.checks import check_shape
+from moe_hal.ops.experts_in_steps import experts_in_steps
+from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.options import Activation
 from moe_hal.weights.borrowing import copy_or_borrow, note_alias, stop_borrowing
 from moe_hal.weights.formats import QuantizedWeight
@@ -32,12 +35,17 @@ class ExpertWeights(nn.Module):
 
     `w13` and `w2` are each a parameter or, once quantised, a frozen `StoredWeight`. `load_state_dict` gives them the
     form that it finds, so a quantised checkpoint loads into a freshly built layer.
+
+    Attributes:
+        quantize_activations: As for `fused_experts`. It may be set at any time.
     """
 
     w13: nn.Parameter | StoredWeight
     w2: nn.Parameter | StoredWeight
     b13: nn.Parameter | None
     b2: nn.Parameter | None
+    backend: Device
+    quantize_activations = False
     # The layer sets it for the load that is under way.
     assigned_type: torch.dtype | None = None
 
@@ -115,6 +123,35 @@ class ExpertWeights(nn.Module):
                 weight_loading.check_floats(prefix + name, found, _LEGENDS[name], shape, bias.device)
         return forms
 
+    def _run(
+        self,
+        x: Tensor,
+        w13: AnyWeight,
+        w2: AnyWeight,
+        weights: Tensor,
+        ids: Tensor,
+        b13: Tensor | None,
+        b2: Tensor | None,
+        expert_map: Tensor | None = None,
+    ) -> Tensor:
+        """In one fused call, unless the activation is Python code."""
+        gate = self._modules.get("custom_gate")
+        run: Any = fused_experts if gate is None else experts_in_steps
+        y: Tensor = run(
+            x,
+            w13,
+            w2,
+            weights,
+            ids,
+            activation=self.activation if gate is None else gate,
+            b13=b13,
+            b2=b2,
+            expert_map=expert_map,
+            quantize_activations=self.quantize_activations,
+            device=self.backend,
+        )
+        return y
+
     def _check_replaceable(self) -> None:
         """Raises if something, such as a parametrization or FSDP, has a hold on a weight."""
         for name, slot in self._slots().items():
@@ -180,7 +217,9 @@ class ExpertWeights(nn.Module):
         nn.init.uniform_(getattr(self, name), -bound, bound)
 
     def extra_repr(self) -> str:
-        return f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size}), {self.activation}"
+        sizes = f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size})"
+        activation = "" if "custom_gate" in self._modules else f", {self.activation}"
+        return sizes + activation + (", quantize_activations=True" if self.quantize_activations else "")
 
 
 class _LayerSlot(WeightSlot):

@@ -14,8 +14,6 @@ from moe_hal.layers.shares import check_shares
 from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot
 from moe_hal.ops.checks import check_count
-from moe_hal.ops.experts_in_steps import experts_in_steps
-from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.options import Activation, as_activation
 
 
@@ -51,16 +49,7 @@ class Experts(ExpertWeights):
         self.reset_parameters()
 
     def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        w13, w2 = member(self, "w13"), member(self, "w2")
-        gate = self._modules.get("custom_gate")
-        run: Any = fused_experts if gate is None else experts_in_steps
-        activation = self.activation if gate is None else gate
-        y: Tensor = run(x, w13, w2, weights, ids, activation=activation, b13=self.b13, b2=self.b2, device=self.backend)
-        return y
-
-    def extra_repr(self) -> str:
-        described = super().extra_repr()
-        return described.removesuffix(f", {self.activation}") if "custom_gate" in self._modules else described
+        return self._run(x, member(self, "w13"), member(self, "w2"), weights, ids, self.b13, self.b2)
 
     def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
         check_shares(self, state_dict, prefix)

@@ -33,6 +33,7 @@ class MoE(nn.Module):
         expert_bias: Give the experts' GEMMs biases.
         num_shared_experts: How many shared experts there are. They run as one wide expert.
         shared_intermediate_size: The width of each; `intermediate_size` if left out.
+        quantize_activations: As for `fused_experts`, once the experts are quantised. The router is never rounded.
         device: The backend. The parameters are created on its torch device, except under
             `with torch.device("meta")`.
 
@@ -64,6 +65,7 @@ class MoE(nn.Module):
         expert_bias: bool = False,
         num_shared_experts: int = 0,
         shared_intermediate_size: int | None = None,
+        quantize_activations: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -73,6 +75,7 @@ class MoE(nn.Module):
             checks.check_count("shared_intermediate_size", shared_intermediate_size)
             if not num_shared_experts:
                 raise ValueError("shared_intermediate_size is set, but there are none; pass num_shared_experts=1 too")
+        checks.check_flag("quantize_activations", quantize_activations)  # Before the weights take time and memory.
         self.hidden_size = checks.check_count("hidden_size", hidden_size)
         self.token_groups: tuple[str, ...] | None = None
         self.router = Router(
@@ -98,6 +101,19 @@ class MoE(nn.Module):
         self.experts = experts(intermediate_size, num_experts)
         shared_width = num_shared_experts * (shared_intermediate_size or intermediate_size)
         self.shared = experts(shared_width, 1) if num_shared_experts else None
+        self.quantize_activations = quantize_activations
+
+    @property
+    def quantize_activations(self) -> bool:
+        """Whether any of the experts may round their inputs to 8 bits. Setting it sets the routed and the shared."""
+        return any(part.quantize_activations for part in self.modules() if isinstance(part, ExpertWeights))
+
+    @quantize_activations.setter
+    def quantize_activations(self, allowed: bool) -> None:
+        checks.check_flag("quantize_activations", allowed)
+        for part in self.modules():
+            if isinstance(part, ExpertWeights):
+                part.quantize_activations = allowed
 
     @property
     def load(self) -> Tensor:

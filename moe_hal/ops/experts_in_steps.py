@@ -1,6 +1,7 @@
 """What `fused_experts` does, for an activation that is Python code."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ def experts_in_steps(
     b13: Tensor | None = None,
     b2: Tensor | None = None,
     expert_map: Tensor | None = None,
+    quantize_activations: bool = False,
     device: Device = None,
     after: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
@@ -30,11 +32,12 @@ def experts_in_steps(
     local = w13.shape[0]
     known = local if expert_map is None else expert_map.shape[0]
     rows, offsets, slots = permute(x, ids, known, expert_map=expert_map, device=device)
-    rows = grouped_gemm(rows, w13, offsets[:local], bias=b13, device=device)
+    gemm = partial(grouped_gemm, offsets=offsets[:local], quantize_activations=quantize_activations, device=device)
+    rows = gemm(rows, w13, bias=b13)
     if isinstance(activation, nn.Module) and any(each.requires_grad for each in activation.parameters()):
         # Unused rows are zeros, where a slope may be infinite, and 0 · inf would reach the parameters' gradients.
         rows = torch.where(torch.arange(rows.shape[0], device=rows.device)[:, None] < offsets[-1], rows, 1)
-    rows = grouped_gemm(activation(rows).to(rows.dtype), w2, offsets[:local], bias=b2, device=device)
+    rows = gemm(activation(rows).to(rows.dtype), w2, bias=b2)
     if after is not None:
         # Leaving out the last offset gives the unused rows after it a valid expert too.
         numbers = torch.arange(rows.shape[0], device=rows.device)

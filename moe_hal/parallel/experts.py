@@ -13,8 +13,6 @@ from moe_hal.layers.experts import Experts
 from moe_hal.layers.steps import reconnect_notes
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot
 from moe_hal.ops import checks
-from moe_hal.ops.experts_in_steps import experts_in_steps
-from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.parallel import cuts
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
 from moe_hal.parallel.cuts import Cut
@@ -44,7 +42,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
     def __init__(self, whole: Experts, mesh: DeviceMesh, plan: Plan, top_k: int, number: int) -> None:
         """`number` is its place among the model's experts."""
         super().__init__(whole.hidden_size, whole.intermediate_size, whole.num_experts, whole.activation)
-        self.backend = whole.backend
+        self.backend, self.quantize_activations = whole.backend, whole.quantize_activations
         self.mesh, self.ranks, self.plan = mesh, Ranks.of(mesh), plan
         self.splits_width = isinstance(plan, AllReduce) and plan.split == "width"
         self.number, self.check_tokens, self.replicas_compared = number, TokenCheck(self.ranks, number), False
@@ -84,19 +82,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
 
     def _run_own(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         b13, b2 = self._own_biases()
-        run: Callable[..., Tensor] = fused_experts if self.custom_gate is None else experts_in_steps
-        return run(
-            x,
-            self.local("w13"),
-            self.local("w2"),
-            weights,
-            ids,
-            activation=self.activation if self.custom_gate is None else self.custom_gate,
-            b13=b13,
-            b2=b2,
-            expert_map=self.expert_map,
-            device=self.backend,
-        )
+        return self._run(x, self.local("w13"), self.local("w2"), weights, ids, b13, b2, self.expert_map)
 
     def local(self, name: str) -> Any:
         held = super().local(name)

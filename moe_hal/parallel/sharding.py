@@ -143,6 +143,7 @@ def _describe(name: str, layer: MoE) -> Facts:
         **describe_tensors(layer, name),
         **{f"{name}'s {option}": repr(getattr(router_in(layer.router), option)) for option in _ROUTER_OPTIONS},
         f"{name}'s activation": repr(layer.experts.activation),
+        f"{name}'s quantize_activations": repr(layer.quantize_activations),
         **describe_values(dict(layer.named_buffers(name))),
     }
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moe_hal.reference.formulas import sum_dtype, widen
 from moe_hal.reference.ranges import check_offsets, check_slots, local_ids
-from moe_hal.weights.operand import Weight
+from moe_hal.reference.rounding import round_rows
+from moe_hal.weights.operand import FORMAT_TYPES, Weight
 
 
 class SortedRoutes(NamedTuple):
@@ -91,12 +92,15 @@ def grouped_gemm(
     """Multiplies each expert's run of `rows` by its weight, and adds its `bias`. Rows after the last run give zeros.
 
     The product is rows · Wᵀ, or rows · W if `untransposed`, as backward needs. A dense weight has the type of `rows`.
-    `out` has that type too, or fp32.
+    `out` has that type too, or fp32. If `weight.quantize_activations`, a kernel may first round `rows` as this one
+    does, or more finely.
     """
     out.zero_()
     for expert, run in _runs(offsets, rows):
-        matrix = weight.expert(expert, sum_dtype(rows.dtype))
-        product = widen(rows[run]) @ (matrix if untransposed else matrix.T)
+        matrix, inputs = weight.expert(expert, sum_dtype(rows.dtype)), widen(rows[run])
+        if weight.quantize_activations and inputs.numel():
+            inputs = round_rows(inputs, FORMAT_TYPES[weight.format].activation_codes)
+        product = inputs @ (matrix if untransposed else matrix.T)
         out[run] = product if bias is None else product + bias[expert]
 
 

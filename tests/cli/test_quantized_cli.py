@@ -8,6 +8,7 @@ from quantized_checkpoints import sizes, write_checkpoint
 from tiny_models import save_tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
+from moe_hal import get_backend
 from moe_hal.cli import app
 from moe_hal.cli import evaluate as command
 from moe_hal.integrations.transformers.perplexity import perplexity
@@ -64,6 +65,7 @@ def test_generate_runs_a_quantized_checkpoint_as_it_is(family, layout, format, t
     ("options", "message"),
     [
         (("--group-size", 64), "need --quantize"),
+        (("--quantize-activations",), "applies to quantised experts; add --quantize"),
         (("--quantize", "int4", "--group-size", 64), "down_proj: group_size must be 32 or -1"),
         (("--quantize", "mxfp4", "--zero-points"), "only int4 has zero points"),
     ],
@@ -86,6 +88,29 @@ def test_evaluate_reports_each_format(saved):
     assert float(rows[0][1]) == pytest.approx(original, rel=1e-4)
     for row in rows[1:]:
         assert float(row[2].removesuffix("%")) == pytest.approx(100 * (float(row[1]) / original - 1), abs=0.02)
+
+
+@pytest.mark.parametrize(("format", "line"), [("int4", "8 bits with int4"), ("fp8", "floats with fp8")])
+def test_generate_says_what_the_backend_made_of_quantize_activations(saved, format, line):
+    rounded = set()
+    with get_backend("cpu").dispatcher.observed_by(
+        lambda name, given, _: name == "fused_experts" and rounded.add(given[1].w13.quantize_activations)
+    ):
+        result = generate(saved[0], "--quantize", format, "--quantize-activations")
+    assert f"activations: {line}\n" in result.stdout
+    assert rounded == {format == "int4"}
+
+
+def test_evaluate_quantizes_the_activations_of_quantised_experts(saved):
+    options = "--tokens", 50, "--context", 16, "--device", "reference", "--format", "original"
+    with mock.patch.object(command, "_rates", return_value=("1", "1")):
+        rounded, exact = (
+            evaluate(saved[0], *options, "--format", "int4", *more).stdout.splitlines()
+            for more in (["--quantize-activations"], [])
+        )
+    assert "activations: 8 bits with int4; floats with float32" in rounded
+    assert rounded[-2] == exact[-2] and rounded[-1] != exact[-1]
+    assert "applies to quantised experts" in evaluate(saved[0], *options, "--quantize-activations").stderr
 
 
 def test_evaluate_tokenizes_only_the_start_of_a_corpus_and_not_its_byte_order_mark(saved):

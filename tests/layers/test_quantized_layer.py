@@ -1,13 +1,15 @@
 """Quantised experts in `MoE`: running, moving, casting, storing and compiling."""
 
 import copy
+import io
+import pickle
 import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moe_hal import Fp8Weight, Int4Weight, MoE, quantize
+from moe_hal import Fp8Weight, Int4Weight, MoE, fused_experts, quantize, route
 
 
 def layer(seed=0, hidden=64, width=96, **options):
@@ -215,3 +217,57 @@ def test_inductor_with_mixed_formats_and_a_shared_expert():
     torch.compiler.reset()
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(module, fullgraph=True)(X), module(X))
+
+
+def rounding_layer(**options):
+    """On the reference, which always uses the permission."""
+    result = layer(device="reference", num_shared_experts=1, quantize_activations=True, **options)
+    result.experts.quantize("int4")
+    result.shared.quantize("fp8")
+    return result
+
+
+@pytest.mark.parametrize("activation", ["silu", torch.nn.SiLU()], ids=["fused", "in_steps"])
+@pytest.mark.parametrize("allowed", [True, False])
+def test_quantize_activations_reaches_routed_and_shared_experts_and_not_the_router(activation, allowed):
+    module = rounding_layer(activation=activation)
+    assert module.quantize_activations is True
+    module(X)
+    module.quantize_activations = allowed
+    assert module.quantize_activations is allowed
+    assert repr(module).count("quantize_activations=True") == 2 * allowed
+
+    def run(part, *routing):
+        return fused_experts(X, part.local("w13"), part.local("w2"), *routing, **options)
+
+    options = {"quantize_activations": allowed, "device": "reference"}
+    routed = run(module.experts, *route(X @ module.router.weight.T, 2))
+    torch.testing.assert_close(module(X), routed + run(module.shared, torch.ones(5, 1), torch.zeros(5, 1).int()))
+
+
+def test_compiled_exported_and_pickled_layers_keep_quantize_activations():
+    module = rounding_layer().eval()
+    compiled, expected = torch.compile(module, backend="aot_eager", fullgraph=True), module(X)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, (X,)), file)
+    for twin in (compiled, torch.export.load(file).module(), pickle.loads(pickle.dumps(module))):
+        assert torch.equal(twin(X), expected)
+    module.quantize_activations = False
+    assert torch.equal(compiled(X), module(X)) and not torch.equal(module(X), expected)
+
+
+def test_a_layer_pickled_without_quantize_activations_keeps_floats():
+    module = rounding_layer()
+    module.quantize_activations = False
+    expected = module(X)
+    for part in module.modules():
+        vars(part).pop("quantize_activations", None)
+    loaded = pickle.loads(pickle.dumps(module))
+    assert loaded.quantize_activations is False and torch.equal(loaded(X), expected)
+
+
+def test_quantize_activations_must_be_a_bool():
+    with pytest.raises(TypeError, match="quantize_activations must be True or False, but is 'int8'"):
+        layer(quantize_activations="int8")
+    with pytest.raises(TypeError, match="quantize_activations must be True or False, but is 'no'"):
+        layer().quantize_activations = "no"

@@ -94,3 +94,18 @@ def test_ranks_that_call_different_layers_are_refused(plan):
     model = sharded_copy(nn.Sequential(make_layer(), make_layer()), plan)
     with pytest.raises(RuntimeError, match="calling different layers"):
         model[distributed.get_rank()](torch.randn(6, H))
+
+
+@on_ranks(2)
+def test_sharded_experts_keep_quantize_activations_and_the_ranks_must_agree_on_it():
+    plain, x = make_layer(hidden=32, width=256, device="reference"), torch.randn(6, 32)
+    plain.experts.quantize("int4")
+    plain.quantize_activations = distributed.get_rank() == 1
+    with refused(plain, ValueError, "disagree on the layer's quantize_activations"):
+        shard_experts(plain, world_mesh(), PLANS["experts"])
+    for plan in PLANS:
+        plain.quantize_activations = True
+        sharded = sharded_copy(plain, plan)
+        assert_close(sharded(x), plain(x))
+        plain.quantize_activations = sharded.quantize_activations = False
+        assert_close(sharded(x), plain(x))

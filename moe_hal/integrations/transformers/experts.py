@@ -9,26 +9,29 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 from moe_hal.backend.selection import Device, get_backend
 from moe_hal.integrations.transformers.activations import fusable_activation
 from moe_hal.integrations.transformers.weights import read_weights
-from moe_hal.ops.checks import autocasting
+from moe_hal.ops.checks import autocasting, check_flag
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
 
 IMPLEMENTATION = "moe_hal"
 
 
-def register(device: Device = None) -> None:
-    """Makes `"moe_hal"` a valid `experts_implementation`. A later call changes the backend of every model using it.
+def register(device: Device = None, *, quantize_activations: bool = False) -> None:
+    """Makes `"moe_hal"` a valid `experts_implementation`. The last call's options hold for every model using it.
 
     Args:
         device: The backend. Left out, it follows each model's tensors.
+        quantize_activations: As for `fused_experts`. Experts that are not quantised ignore it.
 
     Raises:
         ValueError: No backend has that name.
         BackendUnavailableError: It cannot run here.
     """
+    check_flag("quantize_activations", quantize_activations)
     if device is not None:
         get_backend(device)  # Better to fail now than after a model has loaded.
-    ExpertsInterface.register(IMPLEMENTATION, partial(experts_forward, device=device))
+    forward = partial(experts_forward, device=device, quantize_activations=quantize_activations)
+    ExpertsInterface.register(IMPLEMENTATION, forward)
 
 
 def ensure_registered() -> None:
@@ -42,7 +45,13 @@ def experts_modules(model: nn.Module) -> list[Any]:
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, device: Device = None
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    device: Device = None,
+    quantize_activations: bool = False,
 ) -> Tensor:
     """The weighted sum of each token's experts, in the type of `hidden_states`."""
     experts = read_weights(module)
@@ -56,10 +65,11 @@ def experts_forward(
     normalizes = getattr(module, "has_post_expert_norm", False)
     activation = None if normalizes else fusable_activation(module)
     w13, w2, b13, b2 = experts
+    options: dict[str, Any] = {"b13": b13, "b2": b2, "quantize_activations": quantize_activations, "device": device}
     if activation is None:
         gate = module._apply_gate if module.has_gate else module.act_fn
         norm = module._apply_post_expert_norm if normalizes else None
-        y = experts_in_steps(x, w13, w2, top_k_weights, ids, activation=gate, b13=b13, b2=b2, device=device, after=norm)
+        y = experts_in_steps(x, w13, w2, top_k_weights, ids, activation=gate, after=norm, **options)
     else:
-        y = fused_experts(x, w13, w2, top_k_weights, ids, activation=activation, b13=b13, b2=b2, device=device)
+        y = fused_experts(x, w13, w2, top_k_weights, ids, activation=activation, **options)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)

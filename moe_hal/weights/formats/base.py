@@ -30,6 +30,7 @@ class QuantizedWeight:
         number: Its code in stored layouts and in abi.h, which can never change.
         packing: How many elements a byte of codes holds.
         default_zero: The zero point of a weight that has none of its own.
+        activation_codes: The type that `quantize_activations` lets its input rows be rounded to.
     """
 
     format: ClassVar[str]
@@ -38,6 +39,7 @@ class QuantizedWeight:
     default_group_size: ClassVar[int]
     takes_zero_points: ClassVar[bool] = False
     default_zero: ClassVar[int] = 0
+    activation_codes: ClassVar[torch.dtype] = torch.int8
 
     def __init_subclass__(cls) -> None:
         FORMAT_TYPES.setdefault(cls.format, cls)

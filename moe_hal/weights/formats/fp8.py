@@ -30,6 +30,7 @@ class Fp8Weight(QuantizedWeight):
     format = "fp8"
     number = 1
     default_group_size = WHOLE_ROW
+    activation_codes = torch.float8_e4m3fn
 
     codes: Tensor
     scale: Tensor

@@ -20,7 +20,8 @@ from tiny_models import FAMILIES, tiny_model, token_ids
 from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig
 
 from moe_hal import quantize
-from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts
+from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts, register
+from moe_hal.integrations.transformers.experts import experts_modules
 from moe_hal.integrations.transformers.matrices import expert_matrices
 
 
@@ -262,3 +263,17 @@ def test_an_asymmetric_checkpoint_that_lacks_zero_points_is_refused(tmp_path):
     write_shards(folder, {key: tensor for key, tensor in read_shards(folder).items() if key != lost})
     with pytest.raises(ValueError, match=r"experts\.3\.up_proj\.weight: its zero points are missing"):
         load_quantized(folder)
+
+
+def test_register_lets_quantised_experts_round_their_inputs_fused_or_in_steps():
+    model = quantize_experts(model_of(), "int4", progress=False)
+    register("reference")
+    exact = logits(model)
+    register("reference", quantize_activations=True)
+    rounded = logits(model)
+    assert 1e-4 < (rounded - exact).abs().median() / exact.std() < 0.1  # A few tokens change experts.
+    for module in experts_modules(model):
+        module.act_fn.register_forward_hook(lambda *_: None)  # It must be called, so the experts run in steps.
+    torch.testing.assert_close(logits(model), rounded)
+    with pytest.raises(TypeError, match="quantize_activations must be True or False"):
+        register(quantize_activations="yes")
