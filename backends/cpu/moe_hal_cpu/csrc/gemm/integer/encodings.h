@@ -1,7 +1,8 @@
 // The ways to multiply a span of integers by a span of codes. Those with the same kBits give the same sums. Each has:
 //
 //   kWords, kOperands                   the words in a span of one input row, and the vectors in one of a panel
-//   kRows, kVectors                     the largest tile
+//   kSpans                              the spans in a segment
+//   kRows                               the most rows in a tile of a panel's width
 //   encode(integers, offset, fields)    writes kInputs and kStart for kLanes spans, one to a lane
 //   prepare(codes, operands)            writes a span of a panel, kTileVectors apart
 //   Tile<rows, vectors>                 a segment's sums: `add` each span, then take each `total`
@@ -11,31 +12,30 @@
 
 namespace moe::cpu {
 
-// The fields of kLanes neighbouring spans, in segments of `segment_spans`.
+// The fields of kLanes neighbouring spans.
 struct SpanFields {
   uint32_t* first;
-  int segment_spans;
 
   template <class Vector>
   MOE_INLINE void set(int field, Vector values) const {
     store(first + field * kBlockSpans, values);
   }
-
-  // Gives each lane the combination of its segment's lanes.
-  template <class Vector, class Combine>
-  MOE_INLINE Vector over_segment(Vector values, Combine combine) const {
-    for (int distance = 1; distance < segment_spans; distance *= 2) {
-      values = combine(values, Vector(permute(Floats(values), Words(lane_numbers() ^ distance))));
-    }
-    return values;
-  }
 };
 
+// Gives each lane the combination of its segment's lanes.
+template <int kSpans, class Vector, class Combine>
+MOE_INLINE Vector over_segment(Vector values, Combine combine) {
+  for (int distance = 1; distance < kSpans; distance *= 2) {
+    values = combine(values, Vector(permute(Floats(values), Words(lane_numbers() ^ distance))));
+  }
+  return values;
+}
+
 // An integer is one signed byte, or two: 256 times that of the high *plane*, plus that of the low one.
-template <int kPlanes>
+template <int kPlanes, int kSegmentSpans = 1>
 struct BytePlanes {
   static constexpr int kBits = 8 * kPlanes, kWords = kSpanSteps * kPlanes, kOperands = kSpanSteps;
-  static constexpr int kRows = kTileRows / kPlanes, kVectors = kRegisters / 8;
+  static constexpr int kSpans = kSegmentSpans, kRows = (kRegisters == 32 ? 6 : 2) / kPlanes;
   using Inputs = SpanInputs<kWords>;
 
   MOE_INLINE static void encode(const Words (&integers)[kSpanDepth], int offset, SpanFields fields) {
@@ -53,7 +53,7 @@ struct BytePlanes {
         fields.set(kInputs + plane * kSpanSteps + step, word);
         offsets = dot_step(offsets, Words{} + offset * 0x01010101u, word);
       }
-      fields.set(kStart + plane, -fields.over_segment(offsets, [](DotSums a, DotSums b) { return a + b; }));
+      fields.set(kStart + plane, -over_segment<kSpans>(offsets, [](DotSums a, DotSums b) { return a + b; }));
     }
   }
 
@@ -110,7 +110,7 @@ struct BytePlanes {
 // exact.
 struct WinogradShorts {
   static constexpr int kBits = 16, kWords = 2 * kSpanSteps, kOperands = 2 * kSpanSteps + 1;
-  static constexpr int kRows = 4, kVectors = 2;
+  static constexpr int kSpans = 1, kRows = 2;
   using Inputs = SpanInputs<kWords>;
 
   MOE_INLINE static void encode(const Words (&integers)[kSpanDepth], int offset, SpanFields fields) {
@@ -165,19 +165,19 @@ struct WinogradShorts {
       }
       MOE_UNROLL
       for (int step = 0; step < kSpanSteps; step++) {
-        UnsignedShorts even[kWidth], odd[kWidth];
-        MOE_UNROLL
-        for (int v = 0; v < kWidth; v++) {
-          even[v] = UnsignedShorts(opaque(operand(2 * step, v)));
-          odd[v] = UnsignedShorts(opaque(operand(2 * step + 1, v)));
-        }
+        UnsignedShorts x[kHeight], y[kHeight];
         MOE_UNROLL
         for (int row = 0; row < kHeight; row++) {
-          const UnsignedShorts x = UnsignedShorts(inputs.word(row, kInputs + 2 * step));
-          const UnsignedShorts y = UnsignedShorts(inputs.word(row, kInputs + 2 * step + 1));
+          x[row] = UnsignedShorts(inputs.word(row, kInputs + 2 * step));
+          y[row] = UnsignedShorts(inputs.word(row, kInputs + 2 * step + 1));
+        }
+        MOE_UNROLL
+        for (int v = 0; v < kWidth; v++) {
+          const UnsignedShorts even = UnsignedShorts(opaque(operand(2 * step, v)));
+          const UnsignedShorts odd = UnsignedShorts(opaque(operand(2 * step + 1, v)));
           MOE_UNROLL
-          for (int v = 0; v < kWidth; v++) {
-            sums[row][v] = opaque(sums[row][v] + dot_shorts(Words(x + odd[v]), Words(y + even[v])));
+          for (int row = 0; row < kHeight; row++) {
+            sums[row][v] = opaque(sums[row][v] + dot_shorts(Words(x[row] + odd), Words(y[row] + even)));
           }
         }
       }
@@ -191,13 +191,16 @@ using ManyRowShorts = WinogradShorts;
 using ManyRowShorts = BytePlanes<2>;
 #endif
 
+// With 8 bits and long groups, a segment is as long as its sums can hold.
+using LongBytes = BytePlanes<1, kNarrowDots ? 2 : 4>;
+
 // The most rows that are streamed. More repay a panel.
 constexpr int most_streamed_rows(int bits) { return (kRegisters == 32 ? 64 : 32) / bits; }
 
 // Calls body(encoding) with the quickest one for this many rows.
 template <class Body>
-MOE_INLINE void with_encoding(int bits, int rows, Body body) {
-  if (bits == 8) return body(BytePlanes<1>{});
+MOE_INLINE void with_encoding(int bits, int rows, const Matrix& matrix, Body body) {
+  if (bits == 8) return 1 << group_shift(matrix) < LongBytes::kSpans ? body(BytePlanes<1>{}) : body(LongBytes{});
   rows <= most_streamed_rows(bits) ? body(BytePlanes<2>{}) : body(ManyRowShorts{});
 }
 

@@ -67,7 +67,7 @@ MOE_INLINE void round_spans(const Floats (&values)[kSpanDepth], float loss_facto
   Ints top = {};
 #pragma GCC unroll 8
   for (const Floats& value : values) top = larger(top, Ints(absolute(value)));
-  top = fields.over_segment(top, larger);
+  top = over_segment<Encoding::kSpans>(top, larger);
   const Ints finite = top < kInfinityBits;
   const Floats quantum = quantum_for<Encoding::kBits>(top & finite), inverse = 1.0f / quantum;
 
@@ -82,7 +82,7 @@ MOE_INLINE void round_spans(const Floats (&values)[kSpanDepth], float loss_facto
   }
   Encoding::encode(integers, offset, fields);
   sum -= kSpanDepth * Words(splat(kRounder));
-  fields.set(kSum, to_floats(Ints(fields.over_segment(sum, [](Words a, Words b) { return a + b; }))));
+  fields.set(kSum, to_floats(Ints(over_segment<Encoding::kSpans>(sum, [](Words a, Words b) { return a + b; }))));
   fields.set(kScale, quantum * unit);
   const Floats loss = finite ? (lost[0] + lost[1]) * loss_factor : splat(INFINITY);
   fields.set(kLoss, loss);
@@ -129,14 +129,14 @@ void round_row(const RoundedRows& to, int row, Line values, Line upcoming, const
     }
     Floats spans[kSpanDepth];
     read_spans(values.from(first), count, spans);
-    round_spans<Encoding>(spans, loss_factor, offset, unit, {to.at(row, first / kSpanDepth), to.segment_spans},
-                          summary);
+    round_spans<Encoding>(spans, loss_factor, offset, unit, {to.at(row, first / kSpanDepth)}, summary);
   }
   const float lost = sum_lanes(summary.losses), budget = lost > 0 ? summary.budget() * reach * unit : 0;
   to.wide_counts[row] = lost <= budget && std::isfinite(lost) ? 0 : mark_wide_spans(to, row, budget);
 }
 
 template void round_row<BytePlanes<1>>(const RoundedRows&, int, Line, Line, const Matrix&);
+template void round_row<LongBytes>(const RoundedRows&, int, Line, Line, const Matrix&);
 template void round_row<BytePlanes<2>>(const RoundedRows&, int, Line, Line, const Matrix&);
 #ifdef MOE_HAS_SHORT_DOTS
 template void round_row<WinogradShorts>(const RoundedRows&, int, Line, Line, const Matrix&);

@@ -25,7 +25,6 @@ struct RoundedRows {
   int32_t* wide_counts;  // For each row.
   int rows, row_words;   // Of one block.
   int64_t spans;
-  int segment_spans;
 
   static constexpr int64_t most_words(int64_t rows, int64_t depth) {
     return rows * ceil_div(depth, kSpanDepth * kBlockSpans) * SpanInputs<2 * kSpanSteps>::kRowWords;

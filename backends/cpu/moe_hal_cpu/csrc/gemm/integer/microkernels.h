@@ -60,29 +60,24 @@ void stream_spans(const SpanRun& run, const char* weights, int64_t stride, int v
   Totals totals[kRows];
   MOE_UNROLL
   for (int row = 0; row < kRows; row++) totals[row] = tile_totals[row * kTileVectors + v];
-  const int64_t segment_spans = Encoding::kBits == 8 ? run.rows.segment_spans : 1, end = run.spans.end;
-  const uint32_t* const words = run.rows.words;
-  for (int64_t span = run.spans.begin; span < end;) {
-    const uint64_t place = span;
-    const typename Encoding::Inputs first{words + place / kBlockSpans * kRows * Encoding::Inputs::kRowWords +
-                                          place % kBlockSpans};
-    const int64_t group = run.group_of(span) + v, segment_end = std::min(span + segment_spans, end);
-    typename Encoding::template Tile<kRows, 1> tile(first);
-    auto inputs = first;
-    do {
+  for (uint64_t span = run.spans.begin, end = run.spans.end; span < end; span += Encoding::kSpans) {
+    const typename Encoding::Inputs inputs{run.rows.words + span / kBlockSpans * kRows * Encoding::Inputs::kRowWords +
+                                           span % kBlockSpans};
+    typename Encoding::template Tile<kRows, 1> tile(inputs);
+    MOE_UNROLL
+    for (int i = 0; i < Encoding::kSpans; i++) {
       MOE_UNROLL
       for (int byte = 0; byte < kLanes * kSpanBytes; byte += kCacheLine) __builtin_prefetch(ahead.codes + byte);
       __builtin_prefetch(ahead.scales);
       if (kZeros) __builtin_prefetch(ahead.zeros), ahead.zeros += ahead.zero_step;
       ahead.codes += kLanes * kSpanBytes, ahead.scales += ahead.scale_step;
       SpanCodes<Codes> codes;
-      load_quads(weights + span * kSpanBytes, stride, codes.raw);
-      tile.add(inputs, [&](int step, int) __attribute__((always_inline)) { return codes.step(step); });
-      inputs.first++;
-    } while (++span < segment_end && Encoding::kBits == 8);
-    const SegmentScales<Encoding::kBits, kZeros> scales(run.groups, group);
+      load_quads(weights + (span + i) * kSpanBytes, stride, codes.raw);
+      tile.add({inputs.first + i}, [&](int step, int) __attribute__((always_inline)) { return codes.step(step); });
+    }
+    const SegmentScales<Encoding::kBits, kZeros> scales(run.groups, run.group_of(span) + v);
     MOE_UNROLL
-    for (int row = 0; row < kRows; row++) scales.add(tile.total(row, 0), first, row, totals[row]);
+    for (int row = 0; row < kRows; row++) scales.add(tile.total(row, 0), inputs, row, totals[row]);
   }
   MOE_UNROLL
   for (int row = 0; row < kRows; row++) tile_totals[row * kTileVectors + v] = totals[row];
@@ -112,35 +107,26 @@ void prepare_panel(const Matrix& matrix, int64_t column, Range spans, Words* pan
   }
 }
 
-// kRows rows from `first_row` times a panel.
+// kRows rows from `first_row` times a panel. Where a last segment is short, the panel's leftovers meet zero inputs.
 template <class Encoding, bool kZeros, int kRows>
-void multiply_panel(const SpanRun& run, const Words* panel, int first_row, Totals* tile_totals,
-                    Prefetcher& prefetcher) {
-  constexpr int kVectors = Encoding::kVectors;
-  const int64_t segment_spans = Encoding::kBits == 8 ? run.rows.segment_spans : 1, end = run.spans.end;
-  const typename Encoding::Inputs start{run.rows.at(first_row, run.spans.begin)};
-  for (int first_vector = 0; first_vector < kTileVectors; first_vector += kVectors) {
-    const Words* operands = panel + first_vector;
-    Totals* const totals = tile_totals + first_row * kTileVectors + first_vector;
-    auto inputs = start;
-    for (int64_t span = run.spans.begin; span < end;) {
-      prefetcher.tick();
-      const auto first = inputs;
-      const int64_t group = run.group_of(span) + first_vector, segment_end = std::min(span + segment_spans, end);
-      typename Encoding::template Tile<kRows, kVectors> tile(first);
-      do {
-        tile.add(inputs,
-                 [&](int step, int v) __attribute__((always_inline)) { return operands[step * kTileVectors + v]; });
-        inputs.first++, operands += Encoding::kOperands * kTileVectors;
-      } while (++span < segment_end && Encoding::kBits == 8);
-      MOE_UNROLL
-      for (int v = 0; v < kVectors; v++) {
-        const SegmentScales<Encoding::kBits, kZeros> scales(run.groups, group + v);
-        MOE_UNROLL
-        for (int row = 0; row < kRows; row++)
-          scales.add(tile.total(row, v), first, row, totals[row * kTileVectors + v]);
-      }
+void multiply_panel(const SpanRun& run, const Words* operands, int first_row, Totals* tile_totals) {
+  Totals* const totals = tile_totals + first_row * kTileVectors;
+  typename Encoding::Inputs inputs{run.rows.at(first_row, run.spans.begin)};
+  for (int64_t span = run.spans.begin, end = run.spans.end; span < end; span += Encoding::kSpans) {
+    typename Encoding::template Tile<kRows, kTileVectors> tile(inputs);
+    MOE_UNROLL
+    for (int i = 0; i < Encoding::kSpans; i++, operands += Encoding::kOperands * kTileVectors) {
+      tile.add({inputs.first + i},
+               [&](int step, int v) __attribute__((always_inline)) { return operands[step * kTileVectors + v]; });
     }
+    const int64_t group = run.group_of(span);
+    MOE_UNROLL
+    for (int v = 0; v < kTileVectors; v++) {
+      const SegmentScales<Encoding::kBits, kZeros> scales(run.groups, group + v);
+      MOE_UNROLL
+      for (int row = 0; row < kRows; row++) scales.add(tile.total(row, v), inputs, row, totals[row * kTileVectors + v]);
+    }
+    inputs.first += Encoding::kSpans;
   }
 }
 

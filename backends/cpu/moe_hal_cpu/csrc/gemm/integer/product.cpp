@@ -17,20 +17,11 @@ struct IntegerWorkspace {
   Totals* totals() { return reinterpret_cast<Totals*>(this + 1); }
 };
 
-// With 8 bits, a segment is as much of a group as its sums can hold.
-int segment_spans(int bits, const Matrix& matrix) {
-  return bits == 8 ? 1 << std::min(group_shift(matrix), kNarrowDots ? 1 : 2) : 1;
-}
-
 template <class Encoding>
 RoundedRows rounded_rows(const IntegerProduct& product, const Matrix& matrix) {
   auto& space = *reinterpret_cast<IntegerWorkspace*>(product.workspace);
-  return {reinterpret_cast<uint32_t*>(space.totals() + product.count * kTileVectors),
-          space.wide_counts,
-          product.count,
-          Encoding::Inputs::kRowWords,
-          ceil_div(matrix.columns, kSpanDepth),
-          segment_spans(product.bits, matrix)};
+  return {reinterpret_cast<uint32_t*>(space.totals() + product.count * kTileVectors), space.wide_counts, product.count,
+          Encoding::Inputs::kRowWords, ceil_div(matrix.columns, kSpanDepth)};
 }
 
 // One call of IntegerProduct::multiply.
@@ -76,7 +67,8 @@ class IntegerGemm {
   template <class Codes, bool kZeros>
   void choose_kernels() {
     unrolled<kPanelRows>([&](auto index) { multiply_[index] = multiply_panel<Encoding, kZeros, index + 1>; });
-    const bool gapless = matrix_.columns % kSpanDepth == 0 && matrix_.data.row_stride == matrix_.columns / 2;
+    const bool gapless =
+        matrix_.columns % (Encoding::kSpans * kSpanDepth) == 0 && matrix_.data.row_stride == matrix_.columns / 2;
     if constexpr (kStreams) {
       unrolled<kMostStreamed>([&](auto index) {
         if (gapless && rows_.rows == index + 1) stream_ = stream_spans<Encoding, Codes, kZeros, index + 1>;
@@ -125,8 +117,7 @@ class IntegerGemm {
       prefetcher.add(grid->at(column, 0), groups_ * grid->column_stride, count, grid->row_stride);
     }
     prefetcher.add(next.data.at(column, 0), next.columns / 2, count, next.data.row_stride);
-    const int64_t tiles = ceil_div(rows_.rows, kPanelRows) * kTileVectors / Encoding::kVectors;
-    prefetcher.pace(rows_.spans * kTileVectors + rows_.spans / rows_.segment_spans * tiles);
+    prefetcher.pace(rows_.spans * kTileVectors + ceil_div(rows_.spans, kPanelSpans) * ceil_div(rows_.rows, kPanelRows));
   }
 
   void multiply_panels(Range tile, const SpanRun& batch, Prefetcher& prefetcher) {
@@ -137,7 +128,8 @@ class IntegerGemm {
         // The last two tiles share their rows, since a low tile loads more for each product.
         const int left = rows_.rows - row;
         count = left <= kPanelRows ? left : std::min((left + 1) / 2, kPanelRows);
-        multiply_[count - 1](run, space_.panel, row, space_.totals(), prefetcher);
+        prefetcher.tick();
+        multiply_[count - 1](run, space_.panel, row, space_.totals());
       }
     }
   }
@@ -185,7 +177,7 @@ class IntegerGemm {
   const int64_t groups_;
   void (*stream_)(const SpanRun&, const char*, int64_t, int, Totals*, StreamPrefetch&) = nullptr;
   void (*prepare_)(const Matrix&, int64_t, Range, Words*, Prefetcher&);
-  void (*multiply_[kPanelRows])(const SpanRun&, const Words*, int, Totals*, Prefetcher&);
+  void (*multiply_[kPanelRows])(const SpanRun&, const Words*, int, Totals*);
 };
 
 }  // namespace
@@ -196,7 +188,7 @@ int64_t IntegerProduct::workspace_size(int64_t rows, int64_t depth) {
 }
 
 void IntegerProduct::pack(const Matrix& matrix) const {
-  with_encoding(bits, count, [&](auto encoding) {
+  with_encoding(bits, count, matrix, [&](auto encoding) {
     using Encoding = decltype(encoding);
     const RoundedRows rounded = rounded_rows<Encoding>(*this, matrix);
     for (int row = 0; row < count; row++) {
@@ -206,7 +198,7 @@ void IntegerProduct::pack(const Matrix& matrix) const {
 }
 
 void IntegerProduct::multiply(const Strip& strip, const Strip* next, Sums sums) const {
-  with_encoding(bits, count,
+  with_encoding(bits, count, strip.matrix,
                 [&](auto encoding) { IntegerGemm<decltype(encoding)>(*this, strip.matrix).run(strip, next, sums); });
 }
 
