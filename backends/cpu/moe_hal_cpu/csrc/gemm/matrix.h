@@ -1,7 +1,7 @@
 // A view of one expert's weights, in the caller's memory.
 #pragma once
 
-#include <utility>
+#include <algorithm>
 
 #include "gemm/decoders.h"
 #include "threads.h"
@@ -28,6 +28,7 @@ struct Grid {
   MOE_INLINE const char* at(int64_t row, int64_t column) const {
     return data + row * row_stride + column * column_stride;
   }
+  MOE_INLINE Grid transposed() const { return {data, dtype, column_stride, row_stride, end}; }
   MOE_INLINE bool has_contiguous_rows() const { return column_stride == bytes_of(dtype); }
   // A vector may run on into the next row, but not out of the tensor.
   MOE_INLINE bool can_read_vector(int64_t row, int64_t column) const {
@@ -58,13 +59,10 @@ struct Matrix {
                   weight.rows() / weight.parts,
                   untransposed,
                   weight.quantize_activations != 0};
-    // A transposed view is a contiguous matrix that is summed the other way.
-    if (!matrix.quantized() && !matrix.data.has_contiguous_rows() && weight.data.stride[1] == 1) {
-      std::swap(matrix.rows, matrix.columns);
-      std::swap(matrix.data.row_stride, matrix.data.column_stride);
-      matrix.sums_down_columns = !untransposed;
-    }
-    return matrix;
+    // A transposed view is a contiguous matrix that is summed the other way. That would part the two nibbles of a byte,
+    // and blocks that start afresh half way down.
+    const bool turns = !matrix.quantized() || (weight.format == Format::kFp8 && matrix.has_even_blocks());
+    return turns && !matrix.data.has_contiguous_rows() && weight.data.stride[1] == 1 ? matrix.transposed() : matrix;
   }
 
   // Some rows of a dense tensor, to be summed over.
@@ -76,6 +74,12 @@ struct Matrix {
     return of_expert({Format::kDense, run, {}, {}, 0, 0, 1}, 0, true);
   }
 
+  bool has_even_blocks() const { return part_rows == rows || part_rows % block_rows == 0; }
+  Matrix transposed() const {
+    return {format,  data.transposed(),  scale.transposed(),  zeros, columns, rows, block_columns, block_rows,
+            columns, !sums_down_columns, quantize_activations};
+  }
+
   bool quantized() const { return format != Format::kDense; }
   int64_t depth() const { return sums_down_columns ? rows : columns; }
   int64_t element_bits() const { return has_nibbles(format) ? 4 : 8 * bytes_of(data.dtype); }
@@ -85,6 +89,12 @@ struct Matrix {
   MOE_INLINE int64_t scale_row(int64_t row) const {
     if (block_rows == 1) return row;
     return row < part_rows ? row / block_rows : ceil_div(part_rows, block_rows) + (row - part_rows) / block_rows;
+  }
+
+  // Just past the last row that shares this one's scales.
+  int64_t block_end(int64_t row) const {
+    const int64_t part = row < part_rows ? 0 : part_rows;
+    return part + std::min(round_up(row - part + 1, block_rows), part_rows);
   }
 
   // Scales or zero points from one row of their grid. Lanes past `count` may hold anything.

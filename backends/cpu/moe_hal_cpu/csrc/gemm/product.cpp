@@ -4,6 +4,7 @@
 #include "gemm/integer/product.h"
 #include "gemm/microkernel.h"
 #include "gemm/panels.h"
+#include "gemm/scaled_panels.h"
 #include "gemm/stream_codes.h"
 #include "gemm/stream_dense.h"
 #include "gemm/stream_transposed.h"
@@ -59,6 +60,7 @@ class PanelGemm {
 
   void run() {
     std::fill_n(space_.groups.scales, kTileVectors, splat(1));
+    if (matrix_.quantized() && matrix_.sums_down_columns) return run_dealt();
     if (!can_read_words<Math>(matrix_)) return run_gathered();
     if (matrix_.quantized()) {
       return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
@@ -109,9 +111,12 @@ class PanelGemm {
   }
 
   void run_gathered() {
-    for_blocks<kDenseDepth>(kBlockChunks, [&](Range tile, Range depth, const DepthBlock& block) {
+    const int64_t ticks = kBlockChunks + (matrix_.quantized() ? transposing_ticks(kBlockDepth) : 0);
+    for_blocks<kDenseDepth>(ticks, [&](Range tile, Range depth, const DepthBlock& block) {
       if (matrix_.sums_down_columns) {
         gather_down_columns<Math>(matrix_, tile, depth, space_.panel, while_packing());
+      } else if (matrix_.quantized()) {
+        scale_along_rows<Math>(matrix_, tile, depth, space_, while_packing());
       } else {
         gather_along_rows<Math>(matrix_, tile, depth, space_.panel, space_.spare, while_packing());
       }
@@ -119,15 +124,28 @@ class PanelGemm {
     });
   }
 
+  void run_dealt() {
+    DealtPanels<Math> panels(strip_, space_);
+    Floats ones[kTileVectors];  // The workspace's scales are in use.
+    std::fill_n(ones, kTileVectors, splat(1));
+    for_blocks<kDenseDepth>(kBlockChunks, [&](Range tile, Range depth, DepthBlock block) {
+      panels.fill(tile, depth, while_packing());
+      block.scales = ones;
+      multiply_block<Math>(block, rows_, prefetcher_);
+    });
+    panels.put_in_order(rows_, sums_);
+  }
+
   void attach_scales(Range tile, Range depth, float unit, DepthBlock& block) {
-    const int64_t size = matrix_.block_columns, group = depth.begin / size, batch = group - group % kBatchGroups;
+    const int size = block.segment_chunks * kChunkDepth;
+    const int64_t segment = depth.begin >> __builtin_ctz(size), batch = segment - segment % kBatchGroups;
     if (tile.begin != scaled_tile_ || batch != scaled_batch_) {
-      const Range groups{batch, std::min(batch + kBatchGroups, ceil_div(matrix_.columns, size))};
-      space_.groups.gather(matrix_, tile, groups, kTileVectors, unit);
+      const Range segments{batch, std::min(batch + kBatchGroups, ceil_div(matrix_.columns, size))};
+      space_.groups.gather_segments(matrix_, tile, segments, size, kTileVectors, unit);
       scaled_tile_ = tile.begin, scaled_batch_ = batch;
     }
-    block.scales += (group - batch) * kTileVectors;
-    block.zeros += (group - batch) * kTileVectors;
+    block.scales += (segment - batch) * kTileVectors;
+    block.zeros += (segment - batch) * kTileVectors;
   }
 
   // Calls body(tile, depth, block) for every kDepth of each tile, in rising depth. `packing_ticks` is how often the

@@ -36,6 +36,19 @@ struct ScalePacker {
     as_words<Codes::kSteps>([](Words word, auto step) { return Codes::template step<step>(word, Floats{}); });
   }
 
+  // A grid that is transposed, or has one scale to a row, is in a panel's layout already.
+  void as_they_lie(float unit) const {
+    const Grid turned = grid.transposed();
+    for (int64_t group = 0; group < groups.size(); group++) {
+      for (int v = 0; v < vectors; v++) {
+        const int64_t first = columns.begin + v * kLanes;
+        const int count = lanes_for(columns.end - first);
+        const Floats values = count > 0 ? matrix.read_grid(turned, groups.begin + group, first, count) : Floats{};
+        to[group * vectors + v] = values * unit;
+      }
+    }
+  }
+
   void in_any_layout(float unit) const {
     for (int64_t group = 0; group < groups.size(); group += kLanes) {
       const int count = lanes_for(groups.size() - group);
@@ -58,6 +71,7 @@ struct ScalePacker {
   }
 
   void run(float unit) const {
+    if (matrix.block_rows == 1 && grid.transposed().has_contiguous_rows()) return as_they_lie(unit);
     // A square may run on into the next row, but not out of the tensor.
     const int64_t bytes = round_up(groups.size() * bytes_of(grid.dtype), kVectorBytes);
     const bool usual = matrix.block_rows == 1 && unit == 1 && grid.has_contiguous_rows() &&
@@ -75,6 +89,23 @@ struct ScalePacker {
 void GroupScales::gather(const Matrix& matrix, Range columns, Range groups, int vectors, float unit) {
   ScalePacker{matrix, matrix.scale, columns, groups, vectors, scales}.run(unit);
   if (matrix.zeros.data) ScalePacker{matrix, matrix.zeros, columns, groups, vectors, zeros}.run(1);
+}
+
+void GroupScales::gather_segments(const Matrix& matrix, Range columns, Range segments, int64_t depth, int vectors,
+                                  float unit) {
+  const int64_t group_depth = std::min(matrix.block_columns, matrix.columns);
+  if (group_depth <= depth) return gather(matrix, columns, segments, vectors, unit);
+  const int64_t per_group = ceil_div(group_depth, depth);
+  const Range groups{segments.begin / per_group, ceil_div(segments.end, per_group)};
+  gather(matrix, columns, groups, vectors, unit);
+  for (int64_t group = groups.end - 1, segment = segments.end - 1; segment > segments.begin; segment--) {
+    group -= segment < group * per_group;
+    const int64_t source = (group - groups.begin) * vectors, target = (segment - segments.begin) * vectors;
+    for (int v = 0; v < vectors; v++) {
+      scales[target + v] = scales[source + v];
+      zeros[target + v] = zeros[source + v];
+    }
+  }
 }
 
 }  // namespace moe::cpu

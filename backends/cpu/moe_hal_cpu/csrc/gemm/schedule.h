@@ -13,6 +13,7 @@
 #include <optional>
 
 #include "gemm/product.h"
+#include "gemm/staging.h"
 
 namespace moe::cpu {
 
@@ -59,14 +60,16 @@ class RowBlocks {
   int64_t count_ = 0;
 };
 
-// Every thread's memory for the row blocks of runs of up to `rows` rows, of up to this depth.
+// Every thread's memory for the row blocks of runs of up to `rows` rows, of up to this depth. `staged_bytes` is the
+// largest `staging_size` of their matrices.
 class Workspaces {
  public:
-  Workspaces(Scratch& scratch, int threads, DType dtype, int64_t rows, int64_t depth)
+  Workspaces(Scratch& scratch, int threads, DType dtype, int64_t rows, int64_t depth, int64_t staged_bytes)
       : threads(threads),
         dtype(dtype),
         products(scratch, threads, product_size(dtype, std::min(rows, kMostBlockRows), depth)),
-        sums(scratch, threads, sums_size(std::min(rows, kMostBlockRows))) {}
+        sums(scratch, threads, sums_size(std::min(rows, kMostBlockRows))),
+        staged(scratch, threads, staged_bytes) {}
 
   static int64_t widest_strip(int64_t rows) {
     return std::min(kMostSums / rows / kTileColumns * kTileColumns, kWidestStrip);
@@ -76,9 +79,10 @@ class Workspaces {
   const DType dtype;
   const PerThread<Words> products;
   const PerThread<float> sums;
+  const PerThread<char> staged;
 
  private:
-  static constexpr int64_t kWidestStrip = 4096, kMostSums = kMostBlockRows * 256;
+  static constexpr int64_t kWidestStrip = 4096, kMostSums = kMostBlockRows * kStagedColumns;
 
   // The limit is rounded down to whole tiles, so a shallower block may pack up to one tile's worth more.
   static int64_t product_size(DType dtype, int64_t rows, int64_t depth) {
@@ -91,12 +95,14 @@ template <class Problem>
 class Worker {
  public:
   Worker(const Problem& problem, const Workspaces& spaces, int member)
-      : problem_(problem), product_(spaces.dtype, spaces.products[member]), sums_(spaces.sums[member]) {}
+      : problem_(problem),
+        product_(spaces.dtype, spaces.products[member]),
+        sums_(spaces.sums[member]),
+        staged_(spaces.staged[member]) {}
 
   void add(const RowBlock& block, Range columns) {
     const Matrix matrix = problem_.matrix(block);
-    const int64_t widest =
-        product_.prefers_wide_strips(matrix, block.rows) ? Workspaces::widest_strip(block.rows) : kTileColumns;
+    const int64_t widest = needs_staging(matrix) ? kStagedColumns : widest_strip(matrix, block.rows);
     for (int64_t column = columns.begin, width; column < columns.end; column += width) {
       // A ragged last tile is a strip of its own, so that the others can be streamed.
       const int64_t left = columns.end - column;
@@ -118,6 +124,21 @@ class Worker {
     Strip strip;
   };
 
+  int64_t widest_strip(const Matrix& matrix, int rows) const {
+    return product_.prefers_wide_strips(matrix, rows) ? Workspaces::widest_strip(rows) : kTileColumns;
+  }
+
+  void multiply(const Strip& strip, const Strip* next, Sums sums) {
+    if (!needs_staging(strip.matrix)) return product_.multiply(strip, next, sums);
+    stage(strip, staged_);
+    const auto [matrix, columns] = staged_view(strip, staged_);
+    const int64_t widest = widest_strip(matrix, packed_.rows);
+    for (int64_t first = columns.begin; first < columns.end; first += widest) {
+      product_.multiply({matrix, {first, std::min(first + widest, columns.end)}}, nullptr,
+                        {sums.data + first - columns.begin, sums.stride});
+    }
+  }
+
   void run(const Task& task, const Strip* next) {
     const RowBlock& block = task.block;
     if (block.expert != packed_.expert || block.first_row != packed_.first_row || block.rows != packed_.rows) {
@@ -131,10 +152,10 @@ class Worker {
     const Sums sums{sums_, (offset ? 2 : 1) * width + kLanes}, paired_sums{sums_ + width, sums.stride};
     if (offset) {
       const Strip paired{task.strip.matrix, {columns.begin + offset, columns.end + offset}};
-      product_.multiply(task.strip, &paired, sums);
-      product_.multiply(paired, next, paired_sums);
+      multiply(task.strip, &paired, sums);
+      multiply(paired, next, paired_sums);
     } else {
-      product_.multiply(task.strip, next, sums);
+      multiply(task.strip, next, sums);
     }
     problem_.epilogue(block, columns, sums, paired_sums);
   }
@@ -142,6 +163,7 @@ class Worker {
   const Problem& problem_;
   Product product_;
   float* const sums_;
+  char* const staged_;
   std::optional<Task> pending_;
   RowBlock packed_{-1, 0, 0};
 };

@@ -38,22 +38,6 @@ Kernels kernels_for(const Matrix& matrix, int segment_chunks) {
   });
 }
 
-// Gathers a scale for each segment. A group that is longer than a block has several segments.
-void gather_for_segments(const Matrix& matrix, Range columns, Range segments, int64_t segments_per_group, float unit,
-                         GroupScales& to) {
-  if (segments_per_group == 1) return to.gather(matrix, columns, segments, kCodeVectors, unit);
-  const Range groups{segments.begin / segments_per_group, ceil_div(segments.end, segments_per_group)};
-  to.gather(matrix, columns, groups, kCodeVectors, unit);
-  for (int64_t group = groups.end - 1, segment = segments.end - 1; segment > segments.begin; segment--) {
-    group -= segment < group * segments_per_group;
-    const int64_t source = (group - groups.begin) * kCodeVectors, target = (segment - segments.begin) * kCodeVectors;
-    for (int v = 0; v < kCodeVectors; v++) {
-      to.scales[target + v] = to.scales[source + v];
-      to.zeros[target + v] = to.zeros[source + v];
-    }
-  }
-}
-
 }  // namespace
 
 template <class Math>
@@ -64,7 +48,6 @@ void stream_codes(Workspace& space, int rows, const Strip& strip, const Strip* n
   const int pass_rows = static_cast<int>(ceil_div(rows, ceil_div(rows, kPassRows)));
   const int segment_chunks = segment_steps<Math>(matrix) / kChunkSteps;
   const int64_t segment_depth = segment_chunks * kChunkDepth, segments = ceil_div(matrix.columns, segment_depth);
-  const int64_t segments_per_group = ceil_div(std::min(matrix.block_columns, matrix.columns), segment_depth);
   const Kernels kernels = kernels_for<Math>(matrix, segment_chunks);
   // If the last segment is whole, words past it are never used, so a square may read on into the next weight rows.
   // Otherwise they are multiplied, and must be zeros.
@@ -95,7 +78,7 @@ void stream_codes(Workspace& space, int rows, const Strip& strip, const Strip* n
     for (int64_t first = 0; first < segments; first += kBatchGroups) {
       args.segments = {first, std::min(first + kBatchGroups, segments)};
       if (matrix.quantized()) {
-        gather_for_segments(matrix, columns, args.segments, segments_per_group, kernels.unit, space.groups);
+        space.groups.gather_segments(matrix, columns, args.segments, segment_depth, kCodeVectors, kernels.unit);
       }
       for (int row = 0; row < rows; row += pass_rows) {
         args.rows = space.packed_input(0, rows) + row * kBlockSteps;

@@ -25,11 +25,9 @@ constexpr int kDenseSegmentSteps = kLanes == 16 ? kBlockSteps / 2 : kBlockSteps;
 // them as raw words, and scale the partial sums. Any other weights are scaled as they are packed, and summed as dense.
 template <class Math>
 bool can_read_words(const Matrix& matrix) {
-  constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
   if (matrix.sums_down_columns || !matrix.data.has_contiguous_rows()) return false;
   const int64_t group = matrix.block_columns;
-  if (!matrix.quantized() || group >= matrix.columns) return true;
-  return group % kBlockDepth == 0 || (group % (kChunkSteps * Math::kValues) == 0 && kBlockDepth % group == 0);
+  return !matrix.quantized() || group >= matrix.columns || group % (kChunkSteps * Math::kValues) == 0;
 }
 
 template <class Math>
@@ -37,11 +35,12 @@ bool scales_partial_sums(const Matrix& matrix) {
   return matrix.quantized() && can_read_words<Math>(matrix);
 }
 
-// A segment's length: a power of two, from a chunk to a block. With scales, it is the shortest that covers a group.
+// A segment's length: a power of two, from a chunk to a block. With scales, it is the longest that divides a group,
+// or the shortest that covers a row that is one group.
 template <class Math>
 int segment_steps(const Matrix& matrix) {
   if (!scales_partial_sums<Math>(matrix)) return kDenseSegmentSteps;
-  const int64_t group = std::min(matrix.block_columns, matrix.columns);
+  const int64_t size = matrix.block_columns, group = size < matrix.columns ? size & -size : matrix.columns;
   int steps = kChunkSteps;
   while (steps < kBlockSteps && steps * Math::kValues < group) steps *= 2;
   return steps;

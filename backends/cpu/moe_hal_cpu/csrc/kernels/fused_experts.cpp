@@ -172,7 +172,8 @@ MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch*
   const Tensor hidden{scratch.take<char>(routes * width * bytes_of(dtype)), dtype, {routes, width, 1}, {width, 1, 1}};
   const Chunk chunk{*args, scratch.take<int32_t>(routes), hidden, scratch.take<int32_t>(experts)};
   RowBlocks blocks(scratch, dtype, experts, routes, depth);
-  const Workspaces spaces(scratch, threads, dtype, routes, depth);
+  const int64_t staged_bytes = std::max(staging_size(args->w13, false), staging_size(args->w2, false));
+  const Workspaces spaces(scratch, threads, dtype, routes, depth, staged_bytes);
   const PerThread<float> totals(scratch, threads, bands.totals_size(chunk_size));
   if (scratch.falls_short()) return scratch.needed();
 

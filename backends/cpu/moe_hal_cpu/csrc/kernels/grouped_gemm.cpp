@@ -68,7 +68,8 @@ MOE_EXPORT int64_t moe_grouped_gemm(const GroupedGemmArgs* args, const Launch* l
   const int threads = team_size(*launch, 1.0 * rows * depth * columns);
   Scratch scratch(*launch);
   RowBlocks blocks(scratch, args->rows.dtype, experts, rows, depth);
-  const Workspaces spaces(scratch, threads, args->rows.dtype, rows, depth);
+  const Workspaces spaces(scratch, threads, args->rows.dtype, rows, depth,
+                          staging_size(args->weight, args->untransposed));
   if (scratch.falls_short()) return scratch.needed();
   if (!offsets_are_valid(args->offsets, rows)) return kBadIndex;
 
@@ -86,7 +87,7 @@ MOE_EXPORT int64_t moe_grouped_weight_grad(const GroupedWeightGradArgs* args, co
   const int threads = team_size(*launch, 1.0 * (args->rows.size[0] + experts) * rows * columns);
   Scratch scratch(*launch);
   RowBlocks blocks(scratch, args->rows.dtype, experts, experts * rows, depth);
-  const Workspaces spaces(scratch, threads, args->rows.dtype, rows, depth);
+  const Workspaces spaces(scratch, threads, args->rows.dtype, rows, depth, 0);
   if (scratch.falls_short()) return scratch.needed();
   if (!offsets_are_valid(args->offsets, depth)) return kBadIndex;
 

@@ -7,7 +7,7 @@ namespace moe::cpu {
 
 // How many bits input rows of this type are rounded to for these weights, or 0 if they stay floats.
 inline int integer_bits(DType rows, const Matrix& matrix) {
-  if (!has_nibbles(matrix.format) || matrix.sums_down_columns || !matrix.data.has_contiguous_rows()) return 0;
+  if (!has_nibbles(matrix.format) || matrix.sums_down_columns) return 0;
   return matrix.quantize_activations ? 8 : rows == DType::kFloat32 ? 0 : 16;
 }
 
