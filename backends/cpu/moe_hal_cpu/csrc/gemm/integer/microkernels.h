@@ -21,67 +21,75 @@ struct SpanRun {
   MOE_INLINE int64_t group_of(uint64_t span) const { return (span >> group_shift) % kBatchGroups * kTileVectors; }
 };
 
-// One vector of columns' scales for a segment.
-template <int kBits, bool kZeros>
-struct SegmentScales {
-  Floats scale, size, zero, reach;
-
-  MOE_INLINE SegmentScales(const GroupScales& groups, int64_t place) : scale(groups.scales[place]) {
-    size = absolute(scale);
+// Scales a segment's sums, and adds them to the totals. `group` is the place of the first vector's scale.
+template <class Encoding, bool kZeros, int kRows, int kVectors, class Tile>
+MOE_INLINE void add_segment(const Tile& tile, typename Encoding::Inputs inputs, const GroupScales& groups,
+                            int64_t group, Totals* totals) {
+  MOE_UNROLL
+  for (int v = 0; v < kVectors; v++) {
+    const Floats scale = groups.scales[group + v];
     // The offset has been subtracted already. A zero point away from it makes the largest code larger.
-    zero = kZeros ? float{Int4Bytes::kOffset} - groups.zeros[place] : Floats{};
-    reach = fma(absolute(zero), splat(-1.0f / Int4Bytes::kReach), splat(-1));
+    const Floats shift = kZeros ? float{Int4Bytes::kOffset} - groups.zeros[group + v] : Floats{};
+    const Floats reach = fma(absolute(shift), splat(1.0f / Int4Bytes::kReach), splat(1));
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++) {
+      Totals& total = totals[row * kTileVectors + v];
+      Floats sum = to_floats(tile.total(row, v));
+      // Both terms are exact wherever they might cancel.
+      if (kZeros) sum = fma(shift, inputs.number(row, kSum), sum);
+      sum *= inputs.number(row, kScale);
+      total.value = fma(sum, scale, total.value);
+      if (Encoding::kBits == 8) continue;
+      const Floats loss = inputs.number(row, kLoss);
+      total.slack = fma(kZeros ? fma(-loss, reach, absolute(sum)) : absolute(sum) - loss, absolute(scale), total.slack);
+    }
   }
+}
 
-  template <class Inputs>
-  MOE_INLINE void add(Ints exact, Inputs inputs, int row, Totals& totals) const {
-    Floats sum = to_floats(exact);
-    // Both terms are exact wherever they might cancel.
-    if (kZeros) sum = fma(zero, inputs.number(row, kSum), sum);
-    sum *= inputs.number(row, kScale);
-    totals.value = fma(sum, scale, totals.value);
-    if (kBits == 8) return;
-    const Floats loss = inputs.number(row, kLoss);
-    totals.slack = fma(kZeros ? fma(loss, reach, absolute(sum)) : absolute(sum) - loss, size, totals.slack);
-  }
-};
-
-// What is read after the streams: as many codes, and their scales and zero points.
-struct StreamPrefetch {
+// Prefetches the next tile in address order, at the pace at which this one is read.
+struct StreamPrefetcher {
   const char *codes, *scales, *zeros;
   int64_t scale_step, zero_step;  // Bytes for each span of one vector.
+
+  template <bool kZeros>
+  MOE_INLINE void fetch_span(int vectors) {
+    MOE_UNROLL
+    for (int byte = 0; byte < vectors * kLanes * kSpanBytes; byte += kCacheLine) __builtin_prefetch(codes + byte);
+    __builtin_prefetch(scales);
+    if (vectors * kLanes * sizeof(float) > kCacheLine) __builtin_prefetch(scales + kCacheLine);
+    if (kZeros) __builtin_prefetch(zeros), zeros += vectors * zero_step;
+    codes += vectors * kLanes * kSpanBytes, scales += vectors * scale_step;
+  }
 };
 
-// kRows rows times vector `v` of a tile, whose codes go from memory through registers straight into the sums.
+// kRows rows times a whole tile, whose codes go from memory through registers straight into the sums.
 template <class Encoding, class Codes, bool kZeros, int kRows>
-void stream_spans(const SpanRun& run, const char* weights, int64_t stride, int v, Totals* tile_totals,
-                  StreamPrefetch& shared) {
-  StreamPrefetch ahead = shared;
-  Totals totals[kRows];
-  MOE_UNROLL
-  for (int row = 0; row < kRows; row++) totals[row] = tile_totals[row * kTileVectors + v];
-  for (uint64_t span = run.spans.begin, end = run.spans.end; span < end; span += Encoding::kSpans) {
-    const typename Encoding::Inputs inputs{run.rows.words + span / kBlockSpans * kRows * Encoding::Inputs::kRowWords +
-                                           span % kBlockSpans};
-    typename Encoding::template Tile<kRows, 1> tile(inputs);
-    MOE_UNROLL
-    for (int i = 0; i < Encoding::kSpans; i++) {
+void stream_tile(const SpanRun run, const char* weights, int64_t stride, Totals* tile_totals,
+                 StreamPrefetcher& shared) {
+  // Where the sums are few, two vectors share each broadcast.
+  constexpr int kVectors = kRows * Encoding::kBits <= kRegisters ? 2 : 1;
+  StreamPrefetcher prefetcher = shared;
+  for (int first = 0; first < kTileVectors; first += kVectors, weights += kVectors * kLanes * stride) {
+    Totals* const totals = tile_totals + first;
+    const char* from = weights + run.spans.begin * kSpanBytes;
+    typename Encoding::Inputs inputs{run.rows.at(0, run.spans.begin)};
+    for (uint64_t span = run.spans.begin; span < static_cast<uint64_t>(run.spans.end);) {
+      typename Encoding::template Tile<kRows, kVectors> tile(inputs);
       MOE_UNROLL
-      for (int byte = 0; byte < kLanes * kSpanBytes; byte += kCacheLine) __builtin_prefetch(ahead.codes + byte);
-      __builtin_prefetch(ahead.scales);
-      if (kZeros) __builtin_prefetch(ahead.zeros), ahead.zeros += ahead.zero_step;
-      ahead.codes += kLanes * kSpanBytes, ahead.scales += ahead.scale_step;
-      SpanCodes<Codes> codes;
-      load_quads(weights + (span + i) * kSpanBytes, stride, codes.raw);
-      tile.add({inputs.first + i}, [&](int step, int) __attribute__((always_inline)) { return codes.step(step); });
+      for (int i = 0; i < Encoding::kSpans; i++, from += kSpanBytes) {
+        prefetcher.fetch_span<kZeros>(kVectors);
+        SpanCodes<Codes> codes[kVectors];
+        MOE_UNROLL
+        for (int v = 0; v < kVectors; v++) load_quads(from + v * kLanes * stride, stride, codes[v].raw);
+        tile.add({inputs.first + i},
+                 [&](int step, int v) __attribute__((always_inline)) { return codes[v].step(step); });
+      }
+      add_segment<Encoding, kZeros, kRows, kVectors>(tile, inputs, run.groups, run.group_of(span) + first, totals);
+      span += Encoding::kSpans, inputs.first += Encoding::kSpans;
+      if (span % kBlockSpans == 0) inputs.first += kRows * inputs.kRowWords - kBlockSpans;
     }
-    const SegmentScales<Encoding::kBits, kZeros> scales(run.groups, run.group_of(span) + v);
-    MOE_UNROLL
-    for (int row = 0; row < kRows; row++) scales.add(tile.total(row, 0), inputs, row, totals[row]);
   }
-  MOE_UNROLL
-  for (int row = 0; row < kRows; row++) tile_totals[row * kTileVectors + v] = totals[row];
-  shared = ahead;
+  shared = prefetcher;
 }
 
 // Decodes up to kPanelSpans spans of the tile that starts at weight row `column`.
@@ -109,7 +117,7 @@ void prepare_panel(const Matrix& matrix, int64_t column, Range spans, Words* pan
 
 // kRows rows from `first_row` times a panel. Where a last segment is short, the panel's leftovers meet zero inputs.
 template <class Encoding, bool kZeros, int kRows>
-void multiply_panel(const SpanRun& run, const Words* operands, int first_row, Totals* tile_totals) {
+void multiply_panel(const SpanRun run, const Words* operands, int first_row, Totals* tile_totals) {
   Totals* const totals = tile_totals + first_row * kTileVectors;
   typename Encoding::Inputs inputs{run.rows.at(first_row, run.spans.begin)};
   for (int64_t span = run.spans.begin, end = run.spans.end; span < end; span += Encoding::kSpans) {
@@ -119,13 +127,7 @@ void multiply_panel(const SpanRun& run, const Words* operands, int first_row, To
       tile.add({inputs.first + i},
                [&](int step, int v) __attribute__((always_inline)) { return operands[step * kTileVectors + v]; });
     }
-    const int64_t group = run.group_of(span);
-    MOE_UNROLL
-    for (int v = 0; v < kTileVectors; v++) {
-      const SegmentScales<Encoding::kBits, kZeros> scales(run.groups, group + v);
-      MOE_UNROLL
-      for (int row = 0; row < kRows; row++) scales.add(tile.total(row, v), inputs, row, totals[row * kTileVectors + v]);
-    }
+    add_segment<Encoding, kZeros, kRows, kTileVectors>(tile, inputs, run.groups, run.group_of(span), totals);
     inputs.first += Encoding::kSpans;
   }
 }

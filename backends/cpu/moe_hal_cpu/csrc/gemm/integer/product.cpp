@@ -71,14 +71,14 @@ class IntegerGemm {
         matrix_.columns % (Encoding::kSpans * kSpanDepth) == 0 && matrix_.data.row_stride == matrix_.columns / 2;
     if constexpr (kStreams) {
       unrolled<kMostStreamed>([&](auto index) {
-        if (gapless && rows_.rows == index + 1) stream_ = stream_spans<Encoding, Codes, kZeros, index + 1>;
+        if (gapless && rows_.rows == index + 1) stream_ = stream_tile<Encoding, Codes, kZeros, index + 1>;
       });
     }
   }
 
   void multiply_tile(Range tile, const Matrix& next, int64_t next_column) {
     const bool streams = stream_ && tile.size() == kTileColumns;
-    StreamPrefetch ahead{};
+    StreamPrefetcher ahead{};
     Prefetcher prefetcher;
     if (streams) {
       ahead = stream_prefetch(next, next_column);
@@ -93,15 +93,16 @@ class IntegerGemm {
                         space_.groups,
                         group_shift_,
                         {first << group_shift_, std::min(batch.end << group_shift_, rows_.spans)}};
-      for (int v = 0; streams && v < kTileVectors; v++) {
-        stream_(run, matrix_.data.at(tile.begin + v * kLanes, 0), matrix_.data.row_stride, v, space_.totals(), ahead);
+      if (streams) {
+        stream_(run, matrix_.data.at(tile.begin, 0), matrix_.data.row_stride, space_.totals(), ahead);
+      } else {
+        multiply_panels(tile, run, prefetcher);
       }
-      if (!streams) multiply_panels(tile, run, prefetcher);
       add_wide_spans(tile, run);
     }
   }
 
-  StreamPrefetch stream_prefetch(const Matrix& next, int64_t column) const {
+  StreamPrefetcher stream_prefetch(const Matrix& next, int64_t column) const {
     const auto step = [&](const Grid& grid) {
       return grid.has_contiguous_rows() ? ceil_div(kLanes * grid.row_stride, rows_.spans) : 0;
     };
@@ -175,9 +176,9 @@ class IntegerGemm {
   const RoundedRows rows_;
   const int group_shift_;
   const int64_t groups_;
-  void (*stream_)(const SpanRun&, const char*, int64_t, int, Totals*, StreamPrefetch&) = nullptr;
+  void (*stream_)(SpanRun, const char*, int64_t, Totals*, StreamPrefetcher&) = nullptr;
   void (*prepare_)(const Matrix&, int64_t, Range, Words*, Prefetcher&);
-  void (*multiply_[kPanelRows])(const SpanRun&, const Words*, int, Totals*);
+  void (*multiply_[kPanelRows])(SpanRun, const Words*, int, Totals*);
 };
 
 }  // namespace
