@@ -136,6 +136,8 @@ class Kernels:
         detail: A few words for reports, such as the instruction set or the card.
         spin: For benchmarks. It runs some milliseconds of the GEMM's arithmetic for that float type, on registers
             alone, and returns the count of multiplications and additions.
+        spins_integers: Whether `spin` also takes `torch.int16` and `torch.int8`, for the arithmetic in which inputs
+            of that width meet 4-bit weights.
     """
 
     select_topk: Callable[[Tensor, Tensor], object] | None = None
@@ -159,6 +161,7 @@ class Kernels:
     batch_invariant: bool = False
     detail: str = ""
     spin: Callable[[torch.dtype], int] | None = None
+    spins_integers: bool = False
     quantizes_activations: tuple[str, ...] = ()
 
     @property

@@ -36,11 +36,27 @@ class Limits:
 
     def __init__(self, backend: Backend) -> None:
         self.read_bandwidth = read_bandwidth(backend.device)
+        self._has_integer_peaks = backend.kernels.spins_integers
         self._peak = cache(partial(arithmetic_peak, backend))
 
     def peak(self, contender: Contender, dtype: torch.dtype, backward: bool) -> float | None:
         """The most operations per second for such a call, if the backend can tell."""
-        return self._peak(dtype)
+        floats = self._peak(dtype)
+        integer = _integer_inputs(contender, dtype) if self._has_integer_peaks else None
+        if floats is None or integer is None:
+            return floats
+        forward = max(floats, self._peak(integer) or 0)
+        passes = contender.passes(backward)
+        return passes / (1 / forward + (passes - 1) / floats)  # Backward is in floats.
+
+
+def _integer_inputs(contender: Contender, dtype: torch.dtype) -> torch.dtype | None:
+    """The narrowest integers that the forward pass may use."""
+    if contender.storage.format not in ("int4", "mxfp4"):
+        return None
+    if contender.quantizes_activations:
+        return torch.int8
+    return None if dtype == torch.float32 else torch.int16
 
 
 def cache_evictor(device: torch.device) -> Callable[[], object]:

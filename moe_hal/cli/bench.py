@@ -83,17 +83,16 @@ def bench(
         fail("--overhead has its own tensors, and cannot be combined with the options of a layer or a model")
     if sweep and (overhead or operators or memory or model is not None or chart or peers is not None):
         fail("--sweep cannot be combined with --overhead, --operators, --memory, --model, --chart or --peers")
-    if model is not None and (preset or backward or formats or memory or operators or skewed):
-        fail("--model cannot be combined with the options of a layer, such as --preset, --backward or --formats")
+    if model is not None and (preset or backward or memory or operators or skewed):
+        fail("--model cannot be combined with the options of a layer, such as --preset or --backward")
+    if model is not None and len(_names(formats or "")) > quantize_activations:
+        fail("--model cannot be combined with --formats, except one format with --quantize-activations")
     if memory and (backward or operators):
         fail("--memory measures a call of the experts with no gradient; --backward alone shows what backward keeps")
     if operators and (backward or formats or quantize_activations):
         fail("--operators cannot be combined with --backward, --formats or --quantize-activations")
-    if (
-        quantize_activations
-        and _names(formats or "") in ([], ["dense"])
-        and not (overhead or model or (sweep and not formats))
-    ):
+    is_dense_only = _names(formats) == ["dense"] if formats else not (overhead or model or sweep)
+    if quantize_activations and is_dense_only:
         fail("--quantize-activations needs quantised weights, such as --formats int4")
     if (chart or peers is not None) and (model is not None or memory or operators):
         fail("--chart and --peers cannot be combined with --model, --memory or --operators")
@@ -104,6 +103,8 @@ def bench(
         if file is not None and not os.access(file.parent, os.W_OK):
             fail(f"{option} cannot write in {file.parent}")
     counts = _token_counts(tokens or ("512" if model is not None else "32768" if memory else "1,8,64,512"))
+    if len(group_sizes) > 1 and model is not None:
+        fail("--group-size takes one size with --model")
     if len(counts) > 1 and (memory or model is not None):
         fail("--tokens takes one count with --model or --memory")
 
@@ -233,9 +234,20 @@ def _time_model(name: str, new_tokens: int, settings: LayerSettings) -> Sequence
     require_transformers("moe-hal bench --model")
     from moe_hal.bench.model import bench_model
 
+    recipe: dict[str, Any] | None = {"format": settings.formats[0]} if settings.formats else None
+    if recipe and recipe["format"] == "int4":
+        recipe["group_size"] = settings.group_sizes[0]
     with _progress() as progress:
         result = bench_model(
-            name, settings.tokens[0], new_tokens, settings.dtype, settings.device, settings.rounds, progress
+            name,
+            settings.tokens[0],
+            new_tokens,
+            settings.dtype,
+            settings.device,
+            settings.rounds,
+            settings.quantize_activations,
+            recipe,
+            progress,
         )
     bench_tables.show_model(result)
     return [result]

@@ -46,7 +46,7 @@ def show_layer(results: list[LayerResult]) -> None:
     out.print("Times are medians, and ± is half the interquartile range.")
     out.print(f"The limit is this run's memory read bandwidth: {_span(row.read_bandwidth for row in results)} GB/s.")
     if peaks := [row.peak_flops_per_second for row in results if row.peak_flops_per_second]:
-        out.print(f"The peak is that of the backend's own instructions: {_span(peaks)} GFLOP/s.")
+        out.print(f"The peak is that of the backend's instructions for each row's arithmetic: {_span(peaks)} GFLOP/s.")
     _show_contenders(results)
     _show_speedups(results)
     _show_baselines(results)
@@ -55,9 +55,9 @@ def show_layer(results: list[LayerResult]) -> None:
 def _show_contenders(results: list[LayerResult]) -> None:
     if all(row.format == "dense" for row in results):
         return
-    table = _table("", "contender", "weights", "activations")
+    table = _table(None, "contender", "weights", "activations")
     for row in {row.label: row for row in results}.values():
-        table.add_row("", row.label, row.weights, row.activations)
+        table.add_row(row.label, row.weights, row.activations)
     out.print("", table)
 
 
@@ -70,9 +70,9 @@ def _show_speedups(results: list[LayerResult]) -> None:
             ratios, name = (over_yardstick, row.label) if rival == yardstick else (pairs, f"{row.label} over {rival}")
             ratios.setdefault(name, []).append(f"{ratio:.2f}x")
     for heading, ratios in (("speed-up", pairs), (f"speed-up over {yardstick}", over_yardstick)):
-        table = _table("", heading, *dict.fromkeys(f"T={row.tokens}" for row in results))
+        table = _table(None, heading, *dict.fromkeys(f"T={row.tokens}" for row in results))
         for name, cells in ratios.items():
-            table.add_row("", name, *cells)
+            table.add_row(name, *cells)
         if ratios:
             out.print("", table)
 
@@ -98,14 +98,14 @@ def _show_over_usual(results: list[SweepResult]) -> None:
     if not results:
         return
     counts = sorted({row.tokens for row in results})
-    table = _table("", "cell", *(f"T={tokens}" for tokens in counts))
+    table = _table(None, "cell", *(f"T={tokens}" for tokens in counts))
     for preset, rows in groupby(results, lambda row: row.preset):
         ratios: dict[str, dict[int, str]] = {}
         for row in rows:
             ratios.setdefault(_cell(row), {})[row.tokens] = f"{row.over_usual:.2f}x"
-        table.add_row("", preset)
+        table.add_row(preset)
         for name, cells in ratios.items():
-            table.add_row("", f"  {name}", *(cells.get(tokens, "") for tokens in counts))
+            table.add_row(f"  {name}", *(cells.get(tokens, "") for tokens in counts))
     direction = "forward plus backward" if results[0].backward else "forward"
     out.print(f"Time over that of the format's usual cell, {direction}:", table, "")
 
@@ -169,11 +169,12 @@ def show_memory(results: list[MemoryResult]) -> None:
     out.print(table)
 
 
-def _table(count: str, label: str, *figures: str) -> Table:
+def _table(count: str | None, label: str, *figures: str) -> Table:
     """On a narrow terminal, headings wrap and figures fold; none is cut short."""
     columns = [
         Column(name, justify="left" if name == label else "right", overflow="fold", no_wrap=name == label)
         for name in (count, label, *figures)
+        if name is not None
     ]
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import platform
 import sys
+from itertools import groupby
 
 import pytest
 import torch
@@ -41,6 +42,7 @@ needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="peak
 def small_and_repeatable(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(limits, "BUFFER_BYTES", MIB)
+    monkeypatch.setattr(limits, "_BASELINE_REPEATS", 1)
 
 
 def settings(layer=LAYER, tokens=(1, 9), **options):
@@ -120,6 +122,24 @@ def test_an_accelerators_baselines_follow_from_the_times_and_get_a_table(monkeyp
     shares = {"bytes_per_second": 0.71 * plain.copy_bandwidth, "flops_per_second": 0.56 * plain.dense_flops_per_second}
     show_layer([dataclasses.replace(row, baselines=plain, **shares)])
     assert capsys.readouterr().out.split()[-3::2] == ["71%", "56%"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backward", "spins_integers", "peaks"),
+    [
+        (torch.bfloat16, False, True, [6, 6, 12, 30]),
+        (torch.bfloat16, True, True, [6, 6, 8, 10]),
+        (torch.float32, False, True, [6, 6, 6, 30]),
+        (torch.bfloat16, False, False, [6, 6, 6, 6]),
+    ],
+)
+def test_each_contender_is_set_beside_the_peak_of_its_arithmetic(monkeypatch, dtype, backward, spins_integers, peaks):
+    monkeypatch.setattr(limits, "time_call", lambda *_: 1.0)
+    rates = {dtype: 6, **({torch.int16: 12, torch.int8: 30} if spins_integers else {})}
+    options = {"formats": ["fp8", "int4"], "quantize_activations": True, "dtype": dtype, "backward": backward}
+    with backend_with(spin=rates.__getitem__, spins_integers=spins_integers, quantizes_activations=("int4",)):
+        rows = bench_layer(settings(tokens=[1], device="abacus", **options))
+    assert [row.peak_flops_per_second for row in rows] == pytest.approx(peaks)
 
 
 def test_every_timed_call_gets_fresh_routing(monkeypatch):
@@ -286,10 +306,13 @@ def test_operators_are_checked_and_timed():
 
 
 def test_overhead_is_given_in_units_of_plain_routing(tmp_path):
-    printed = bench("--overhead", "--seconds", "0", "--json", str(tmp_path / "out.json")).stdout
+    printed = bench(
+        "--overhead", "--quantize-activations", "--rounds", "1", "--seconds", "0", "--json", str(tmp_path / "out.json")
+    ).stdout
     unit, *ours = json.loads((tmp_path / "out.json").read_text())["results"]
     assert unit["units"]["median"] == 1
-    assert {"route", "fused_experts, int4", "MoE, dense"} <= {row["call"] for row in ours if row["call"] in printed}
+    calls = {"route", "fused_experts, int4", "MoE, dense", "MoE, int4, quantised activations"}
+    assert calls <= {row["call"] for row in ours if row["call"] in printed}
 
 
 def test_the_command_draws_a_chart_and_gives_the_peak(tmp_path):
@@ -329,6 +352,21 @@ def test_the_model_command_says_whether_tokens_agree(tmp_path):
         assert "The greedy tokens differ" in bench(*options, "--tokens", 8, "--device", "abacus").stdout
 
 
+def test_the_model_command_switches_the_rounding_of_activations(tmp_path):
+    def gemm(rows, weight, *arguments):
+        allowed.append(weight.quantize_activations)
+        KERNELS.grouped_gemm(rows, weight, *arguments)
+
+    allowed = []
+    save_tiny_model(tmp_path, "granite")
+    options = ("--model", tmp_path, "--quantize-activations", "--tokens", 4, "--new-tokens", 2, "--rounds", 1)
+    assert "add --formats int4" in bench(*options).stderr
+    with backend_with(grouped_gemm=gemm, quantizes_activations=("fp8",)):
+        result = bench(*options, "--formats", "fp8", "--device", "abacus")
+    assert "moe_hal-a8 tokens/s" in result.stdout
+    assert [value for value, _ in groupby(allowed)] == [True, False] * 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -340,6 +378,7 @@ def test_the_model_command_says_whether_tokens_agree(tmp_path):
         ((*TINY, "--formats", "int4", "--group-size", "64"), "divide both H and I"),
         (("--group-size", "7"), "--group-size must be"),
         (("--model", "any", "--backward"), "cannot be combined"),
+        (("--model", "any", "--formats", "int4"), "except one format"),
         (("--memory", "--backward"), "no gradient"),
         ((*TINY, "--peers", "ggml"), "'ggml' is not an installed peer"),
         (("--operators", "--backward"), "cannot be combined"),

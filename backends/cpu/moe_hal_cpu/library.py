@@ -52,7 +52,8 @@ def open_library(path: Path, detail: str) -> Kernels:
     library.moe_spin.argtypes = (ctypes.c_int64, ctypes.c_int, ctypes.c_int64)
 
     def spin(dtype: torch.dtype) -> int:
-        return int(library.moe_spin(DTYPE_CODES[dtype], torch.get_num_threads(), _SPIN_ROUNDS))
+        code = DTYPE_CODES[torch.uint8 if dtype == torch.int8 else dtype]
+        return int(library.moe_spin(code, torch.get_num_threads(), _SPIN_ROUNDS))
 
     return bind(
         library,
@@ -63,6 +64,7 @@ def open_library(path: Path, detail: str) -> Kernels:
         batch_invariant=True,
         detail=detail,
         spin=spin,
+        spins_integers=True,
     )
 
 
