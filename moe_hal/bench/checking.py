@@ -12,8 +12,10 @@ from moe_hal.bench.storage import Storage
 
 # Bounds on one row's relative error. They leave room for peers that round after every step.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-# Rounding the activations to int8 costs 1 to 3% of a row.
-_QUANTIZED_TOLERANCE = 6e-2
+# Of some thousand rows, int8 activations move the worst output by 3% and the worst gradient by 5%. With FP8 weights
+# they are rounded to e4m3, which moves those by 11% and 23%.
+_INT8_TOLERANCE = 0.08
+_E4M3_TOLERANCE = 0.3
 _SAMPLED_TOKENS = 3
 
 
@@ -83,13 +85,19 @@ def _compare(contender: Contender, found: dict[str, Tensor], other: str, expecte
         # while its rounding error still goes by the size of that row.
         least = expected["output"].float().norm(dim=1).mean().item() if name == "weights" else 0
         error = _worst_row_error(found[name], values, least)
-        tolerance = _QUANTIZED_TOLERANCE if contender.quantizes_activations else _TOLERANCES[expected["output"].dtype]
+        tolerance = _tolerance(contender, expected["output"].dtype)
         if not error <= tolerance:
             what = "output" if name == "output" else f"gradient of {name}"
             raise ValueError(
                 f"{contender} and {other} differ in the {what}, by {error:.2g} of a row's size "
                 f"where {tolerance} is allowed, so it was not timed"
             )
+
+
+def _tolerance(contender: Contender, dtype: torch.dtype) -> float:
+    if not contender.quantizes_activations:
+        return _TOLERANCES[dtype]
+    return _E4M3_TOLERANCE if contender.storage.format == "fp8" else _INT8_TOLERANCE
 
 
 def _worst_row_error(found: Tensor, expected: Tensor, least: float) -> float:

@@ -285,6 +285,17 @@ def test_only_the_a8_contender_lets_the_backend_round(monkeypatch, backward):
     assert list(rows[2].speedups) == ["moe_hal int4 g32"]
 
 
+def test_the_check_tells_rounded_activations_from_a_wrong_result():
+    options = {"formats": FORMATS[1:], "quantize_activations": True, "backward": True}
+    rows = bench_layer(settings(tokens=[256], device="reference", **options))
+    assert [row.format for row in rows if row.contender == "moe_hal-a8"] == list(FORMATS[1:])
+    storage = usual_storage("fp8")
+    experts = random_experts(LAYER, storage, torch.bfloat16, CPU)
+    batch = route_randomly(random_normal((1, 64), torch.bfloat16, CPU), LAYER)
+    with spoiling("combine_rows", 0), pytest.raises(ValueError, match="differ in the output"):
+        check_contenders([contenders.ours(LAYER, storage, experts, "abacus", True)], LAYER, batch, None)
+
+
 def test_skewed_routing_loads_a_few_experts():
     layer, x = Layer(8, 8, 128, 8), torch.ones(2048, 8)
     even, skewed = (route_randomly(x, layer, skewed).ids.flatten().bincount().max() / 128 for skewed in (False, True))
