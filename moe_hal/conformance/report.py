@@ -51,6 +51,7 @@ def _backend(backend: Backend) -> dict[str, Any]:
         "device_name": name_of(backend.device),
         "own_kernels": backend.kernels.own,
         "batch_invariant": backend.kernels.batch_invariant,
+        "quantizes_activations": backend.kernels.quantizes_activations,
     }
 
 

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from moe_hal import Activation, fused_experts, options
 from moe_hal.conformance.kit import compare, estimates, hostile, inputs, kernel_calls
-from moe_hal.conformance.kit.estimates import Estimate, exact
+from moe_hal.conformance.kit.elementwise import check_experts, hidden_rows
 from moe_hal.conformance.kit.hostile_weights import FORMATS, GROUP, OTHER_FORMS, Maker
-from moe_hal.conformance.kit.kernel_calls import AnyWeight
 from moe_hal.conformance.kit.shapes import ACTIVATIONS, standard
 from moe_hal.conformance.kit.subject import Subject
 
@@ -27,42 +26,6 @@ EXTREME_ACTIVATIONS = {
     "huge_clamp": Activation("silu", clamp=2.0**110),
 }
 EVERY_KIND = ACTIVATIONS | {kind: Activation(kind) for kind in options.ACTIVATIONS if kind not in ACTIVATIONS}
-
-
-def hidden_rows(x: Tensor, w13: AnyWeight, b13: Tensor | None, activation: Activation) -> tuple[Estimate, Estimate]:
-    """For x [E, n, H]: the pre-activation before it is rounded, and the second GEMM's input."""
-    preactivation = estimates.linear(exact(x), estimates.decoded(w13, x.dtype), x.dtype, b13)
-    flat = Estimate(*(part.flatten(0, 1) for part in estimates.rounded(preactivation, x.dtype)))
-    hidden = estimates.rounded(estimates.activated(flat, activation), x.dtype)
-    return preactivation, Estimate(*(part.unflatten(0, x.shape[:2]) for part in hidden))
-
-
-def check_experts(
-    subject: Subject,
-    x: Tensor,
-    w13: AnyWeight,
-    w2: AnyWeight,
-    weights: Tensor,
-    activation: Activation,
-    b13: Tensor | None = None,
-    b2: Tensor | None = None,
-    *,
-    keeps: bool,
-) -> None:
-    """The tokens x[e] take all their routes to expert e. `keeps` asks for the pre-activation, as training does."""
-    (experts, count, _), top_k = x.shape, weights.shape[1]
-    ids = torch.arange(experts, dtype=torch.int32).repeat_interleave(count * top_k).view(-1, top_k)
-    arguments = {"x": x.flatten(0, 1), "w13": w13, "w2": w2, "weights": weights, "ids": ids, "b13": b13, "b2": b2}
-    preactivation, hidden = hidden_rows(x, w13, b13, activation)
-    if keeps:
-        result = subject.run(kernel_calls.fused_experts, **arguments, activation=activation)
-        kept = Estimate(*(part.repeat_interleave(top_k, 1) for part in preactivation))
-        kept.check(result["preactivation"], "result.preactivation")
-    else:
-        result = {"out": subject.run(fused_experts, **arguments, activation=activation)}
-    rows = estimates.rounded(estimates.linear(hidden, estimates.decoded(w2, x.dtype), x.dtype, b2), x.dtype)
-    routed = Estimate(*(part.flatten(0, 1)[:, None].expand(-1, top_k, -1) for part in rows))
-    estimates.sum_of_products(exact(weights[:, None]), routed).check(result["out"], "result.out")
 
 
 def check_chain(

@@ -5,19 +5,21 @@ import torch
 from torch import Tensor
 
 from moe_hal import Int4Weight, grouped_gemm
-from moe_hal.conformance.kit import estimates, hostile, kernel_calls
+from moe_hal.conformance.kit import elementwise, estimates, hostile, kernel_calls
 from moe_hal.conformance.kit.estimates import Estimate, exact
 from moe_hal.conformance.kit.hostile_weights import FORMATS, GROUP, OTHER_FORMS, Maker
 from moe_hal.conformance.kit.inputs import ints, offsets_of
+from moe_hal.conformance.kit.probes import FEW, MANY
 from moe_hal.conformance.kit.shapes import standard
 from moe_hal.conformance.kit.subject import Subject
 
-# Whole vectors and one ragged edge. Backends stream the weights for a few rows, and tile them for many.
+# Whole vectors and one ragged edge.
 OUT, WIDTH = 72, 96
-FEW, MANY = 2, 14
 
 
-def check_forward(subject: Subject, make: Maker, count: int, dtype: torch.dtype, bias_dtype: torch.dtype) -> None:
+def check_forward(
+    subject: Subject, make: Maker, count: int, dtype: torch.dtype, bias_dtype: torch.dtype, rounding: bool = False
+) -> None:
     """An fp32 bias goes with an fp32 result, so that both pass the range of the rows' type."""
     rows = hostile.in_every_range(count, WIDTH, dtype, run=1 if make is hostile.within else GROUP)
     sums = torch.stack([hostile.dealt(hostile.sum_sizes(bias_dtype, WIDTH), OUT) for _ in rows])
@@ -26,9 +28,7 @@ def check_forward(subject: Subject, make: Maker, count: int, dtype: torch.dtype,
     bias = hostile.within(
         torch.where(sums > 0, sums / 32, hostile.dealt(hostile.ladder(bias_dtype), *sums.shape)), bias_dtype
     )
-    arguments = {"rows": rows.flatten(0, 1), "weight": weight, "offsets": offsets_of([count] * len(rows)), "bias": bias}
-    result = subject.run(grouped_gemm, **arguments, out_dtype=bias_dtype)
-    estimates.linear(exact(rows), estimates.decoded(weight, dtype), dtype, bias).check(result)
+    elementwise.check_gemm(subject, rows, weight, bias, out_dtype=bias_dtype, quantize_activations=rounding)
 
 
 def check_untransposed(subject: Subject, make: Maker, count: int, dtype: torch.dtype) -> None:
@@ -48,6 +48,14 @@ def check_untransposed(subject: Subject, make: Maker, count: int, dtype: torch.d
 @pytest.mark.parametrize("format", FORMATS)
 def test_hostile_gemm(subject: Subject, format: str, count: int, dtype: torch.dtype) -> None:
     check_forward(subject, FORMATS[format], count, dtype, dtype if count == FEW else torch.float32)
+
+
+@pytest.mark.every_dtype
+@pytest.mark.parametrize("count", [FEW, standard(MANY)])
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "dense"])
+def test_hostile_rounded_gemm(subject: Subject, format: str, count: int, dtype: torch.dtype) -> None:
+    subject.require_rounding(format.partition("_")[0])
+    check_forward(subject, FORMATS[format], count, dtype, torch.float32, rounding=True)
 
 
 @pytest.mark.every_dtype

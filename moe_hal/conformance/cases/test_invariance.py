@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
 
 from moe_hal import Groups, QuantizedWeight, align, aux_loss, combine, fused_experts, grouped_gemm, permute, route
-from moe_hal.conformance.kit import compare, inputs
+from moe_hal.conformance.kit import compare, elementwise, inputs
 from moe_hal.conformance.kit.bounds import assert_rows, assert_same_bits
 from moe_hal.conformance.kit.inputs import LAYOUTS, Arguments, ints, normal
+from moe_hal.conformance.kit.kernel_calls import AnyWeight
 from moe_hal.conformance.kit.layer import layer_arguments, moe_layer
+from moe_hal.conformance.kit.probes import zeroed
 from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, mxfp4
 from moe_hal.conformance.kit.shapes import standard
 from moe_hal.conformance.kit.subject import Operator, Subject, on_cpu
@@ -36,9 +39,9 @@ def in_form(form: str, weight: Tensor) -> Tensor | QuantizedWeight:
     return FORMATS[form](*weight.shape) if form in FORMATS else LAYOUTS.get(form, Tensor.contiguous)(weight)
 
 
-def unrounded_gemm(rows: Tensor, weight: Tensor, device: str) -> Tensor:
+def unrounded_gemm(rows: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """Rounding to 16 bits would hide nearly every change in the order of a sum."""
-    return grouped_gemm(rows, weight, ints([len(rows)]).to(rows.device), out_dtype=torch.float32, device=device)
+    return grouped_gemm(rows, weight, ints([len(rows)]).to(rows.device), out_dtype=torch.float32, **options)
 
 
 def gemm(form: str, tokens: int, width: int, dtype: torch.dtype) -> Batch:
@@ -64,12 +67,27 @@ def layer(tokens: int, width: int, dtype: torch.dtype) -> Batch:
     return moe_layer, layer_arguments(tokens, width, dtype), ("x",)
 
 
+def rounding(batch: Callable[..., Batch], format: str, tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    operator, arguments, per_token = batch(format, tokens, width, dtype)
+    return operator, arguments | {"quantize_activations": True}, per_token
+
+
+def with_outliers(format: str, tokens: int, width: int, dtype: torch.dtype) -> Batch:
+    """A kernel may need other arithmetic for these rows, and must not let that spread to their neighbours."""
+    operator, arguments, per_token = gemm(format, tokens, width, dtype)
+    arguments["rows"][::3, 5] = 1e4
+    return operator, arguments | {"weight": zeroed(arguments["weight"], torch.arange(width) == 5)}, per_token
+
+
 BATCHES: dict[str, Callable[[int, int, torch.dtype], Batch]] = {
     "route": routing,
     "combine": combining,
     **{f"gemm_{form}": partial(gemm, form) for form in WEIGHT_FORMS},
     **{f"experts_{form}": partial(experts, form) for form in WEIGHT_FORMS},
     "layer": layer,
+    **{f"rounded_gemm_{format}": partial(rounding, gemm, format) for format in FORMATS},
+    **{f"rounded_experts_{format}": partial(rounding, experts, format) for format in FORMATS},
+    **{f"outliers_{format}": partial(with_outliers, format) for format in FORMATS},
 }
 
 
@@ -113,18 +131,34 @@ DEEP_WEIGHTS: dict[str, tuple[Maker, int]] = {
 }
 
 
-@pytest.mark.parametrize("form", ["dense", *DEEP_WEIGHTS])
-def test_every_short_run_gives_the_bits_of_a_long_one(invariant: Subject, form: str, dtype: torch.dtype) -> None:
+def check_short_runs(subject: Subject, one: AnyWeight, dtype: torch.dtype, rounding: bool) -> None:
     """Kernels for decoding are often built for each row count, and only for a whole number of column tiles."""
-    make, depth = DEEP_WEIGHTS.get(form, (partial(inputs.matrices, dtype=dtype), 416))
-    lengths = [20, *range(1, 14)]
-    one = make(1, 32, depth)
+    lengths, rows = [20, *range(1, 14)], normal(20, one.shape[2], dtype=dtype)
     weight = map_tensors(lambda _, tensor: tensor.repeat_interleave(len(lengths), dim=0), one)
     sources = torch.cat([torch.arange(length) for length in lengths])
-    arguments = {"rows": normal(20, depth, dtype=dtype)[sources], "weight": weight, "offsets": ints(lengths).cumsum(0)}
-    sums = invariant.run(grouped_gemm, **arguments, out_dtype=torch.float32)
-    assert_rows(sums, invariant.oracle(grouped_gemm, **arguments), dtype, "the sums")
+    arguments = {"rows": rows[sources], "weight": weight, "offsets": ints(lengths).cumsum(0)}
+    sums = subject.run(grouped_gemm, **arguments, out_dtype=torch.float32, quantize_activations=rounding)
+    if rounding:
+        elementwise.check_sums(sums[None, :20], rows[None], one, quantize_activations=True)
+    else:
+        assert_rows(sums, subject.oracle(grouped_gemm, **arguments), dtype, "the sums")
     assert_same_bits(sums, sums[sources], "runs of 1 to 13 rows and one of 20")
+
+
+@pytest.mark.parametrize("form", ["dense", *DEEP_WEIGHTS])
+def test_every_short_run_gives_the_bits_of_a_long_one(invariant: Subject, form: str, dtype: torch.dtype) -> None:
+    make, depth = DEEP_WEIGHTS.get(form, (partial(inputs.matrices, dtype=dtype), 416))
+    check_short_runs(invariant, make(1, 32, depth), dtype, rounding=False)
+
+
+@pytest.mark.parametrize("form", DEEP_WEIGHTS)
+def test_every_short_rounded_run_gives_the_bits_of_a_long_one(
+    invariant: Subject, form: str, dtype: torch.dtype
+) -> None:
+    make, depth = DEEP_WEIGHTS[form]
+    weight = make(1, 32, depth)
+    invariant.require_rounding(weight.format)
+    check_short_runs(invariant, weight, dtype, rounding=True)
 
 
 @pytest.mark.standard

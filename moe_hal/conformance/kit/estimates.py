@@ -15,6 +15,7 @@ from moe_hal.conformance.kit.hostile import largest, smallest
 from moe_hal.conformance.kit.kernel_calls import AnyWeight
 from moe_hal.options import Activation
 from moe_hal.reference import formulas
+from moe_hal.reference.rounding import group_peaks
 
 FP32 = torch.float32
 _LEAST_NORMAL = torch.finfo(FP32).tiny
@@ -49,6 +50,21 @@ def gemm_operand(estimate: Estimate, dtype: torch.dtype) -> Estimate:
     """Matrix instructions for bf16 read a subnormal operand as zero. No other input of any kernel may be flushed."""
     flushable = (estimate.value.abs() < _LEAST_NORMAL) & (dtype == torch.bfloat16)
     return Estimate(estimate.value, estimate.error + torch.where(flushable, estimate.value.abs(), 0))
+
+
+def in_8_bits(rows: Estimate, code_type: torch.dtype) -> Estimate:
+    """Rows that a kernel has rounded to the nearest codes, as `quantize_activations` allows.
+
+    An int8 scale is the group's peak over 127, and may itself be rounded to 16 bits. An e4m3 one may be raised to a
+    power of two, which only coarsens the subnormal codes. A smaller group has a smaller peak.
+    """
+    reach = rows.reach
+    if code_type == torch.int8:
+        top, moved = 127, group_peaks(reach) / 127 / 2 * (1 + 2**-6)
+    else:
+        top, moved = 448, (group_peaks(reach) / 448 * 2**-9).maximum(reach / 16)
+    # The scale may be subnormal. And 0 is a code, so nothing moves by more than its own size.
+    return Estimate(rows.value, rows.error + (moved + top * smallest(FP32)).minimum(reach))
 
 
 def decoded(weight: AnyWeight, dtype: torch.dtype) -> Estimate:

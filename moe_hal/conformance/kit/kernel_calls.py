@@ -14,7 +14,7 @@ from moe_hal.ops.align import aligned_blocks
 from moe_hal.options import Activation, as_activation
 from moe_hal.reference.formulas import sum_dtype
 from moe_hal.weights.formats import QuantizedWeight
-from moe_hal.weights.operand import Weight
+from moe_hal.weights.operand import Weight, WeightForRoundedRows
 
 AnyWeight = Tensor | QuantizedWeight
 Named = dict[str, Tensor]
@@ -82,10 +82,12 @@ def fused_experts(
     b2: Tensor | None = None,
     expert_map: Tensor | None = None,
     compose: bool = False,
+    quantize_activations: bool = False,
 ) -> Named:
     """The result and the pre-activation. With `compose`, they come from the backend's basic kernels."""
     kernels = _kernels(device)
-    experts = ExpertWeights(_operand(w13), _operand(w2), b13, b2, as_activation(activation))
+    operands = (_operand(weight, quantize_activations) for weight in (w13, w2))
+    experts = kernels.with_declared_rounding(ExpertWeights._make((*operands, b13, b2, as_activation(activation))))
     out, preactivation = _floats(x, *x.shape), _floats(x, ids.numel(), w13.shape[1])
     if compose:
         composed.fused_experts(kernels, x, experts, weights, ids, expert_map, out, preactivation)
@@ -110,8 +112,10 @@ def _kernels(device: str) -> Dispatcher:
     return get_backend(device).dispatcher
 
 
-def _operand(weight: AnyWeight) -> Weight:
-    return weight.operand() if isinstance(weight, QuantizedWeight) else Weight("dense", weight)
+def _operand(weight: AnyWeight, rounding: bool = False) -> Weight:
+    if not isinstance(weight, QuantizedWeight):
+        return Weight("dense", weight)
+    return WeightForRoundedRows._make(weight.operand()) if rounding else weight.operand()
 
 
 def _indices(beside: Tensor, *shape: int) -> Tensor:

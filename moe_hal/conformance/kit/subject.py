@@ -51,7 +51,8 @@ class Subject:
         return results
 
     def oracle(self, operator: Operator, **arguments: Any) -> Any:
-        """The same call on the reference, in float64 on the CPU."""
+        """The same call on the reference, in float64 on the CPU. It never rounds activations."""
+        arguments.pop("quantize_activations", None)
         with self.unwatched():
             return operator(**map_floats(Tensor.double, arguments), device="reference")
 
@@ -80,6 +81,11 @@ class Subject:
         """Skips the case if the backend does not serve this float type."""
         if dtype is not None and dtype.is_floating_point and dtype not in self.backend.kernels.dtypes:
             pytest.skip(f"the backend does not serve {dtype_name(dtype)}")
+
+    def require_rounding(self, format: str) -> None:
+        """Skips a case of `quantize_activations` if the permission would not reach the backend."""
+        if format not in self.backend.kernels.quantizes_activations:
+            pytest.skip(f"the backend keeps float activations for {format}")
 
     def watched(self) -> AbstractContextManager[None]:
         """Records every kernel call."""
