@@ -105,3 +105,16 @@ def test_only_quantize_activations_rounds_to_eight_bits():
     rows, weight = torch.tensor([[127, 0.25] + [0] * 30]).bfloat16(), moe_hal.quantize(torch.ones(1, 8, 32), "mxfp4")
     assert multiply(rows, weight).unique().tolist() == [127.25]
     assert multiply(rows, weight, quantize_activations=True).unique().tolist() == [127]
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_any_number_of_threads_gives_the_same_bits(quantize):
+    """With many, the second pass divides the tokens as well as the columns."""
+    layer = moe_hal.MoE(576, 64, 3, 2, device="cpu", dtype=torch.bfloat16, quantize_activations=quantize)
+    moe_hal.quantize_experts(layer, "int4")
+    x, threads = torch.randn(301, 576, dtype=torch.bfloat16), torch.get_num_threads()
+    try:
+        found = [torch.set_num_threads(count) or layer(x) for count in (1, 2, 3, 7, 64)]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(each, found[0]) for each in found)

@@ -6,8 +6,6 @@
 namespace moe::cpu {
 namespace {
 
-// From here up, a product with the smallest code is a normal number, with room for terms to cancel.
-constexpr float kLeastSafeInput = 0x1p-100f;
 // Up to here, what a partial sum loses to underflow is no more than a scaled term may lose.
 constexpr float kLargestSafeScale = 1.0f;
 

@@ -9,7 +9,10 @@
 
 namespace moe::cpu {
 
-// Whether any input row has a value so small that its product with a code may underflow.
+// From here up, a product with the smallest code is a normal number, with room for terms to cancel.
+constexpr float kLeastSafeInput = 0x1p-100f;
+
+// Whether any input row has a value below that, other than zero.
 bool has_tiny_input(const Line* inputs, int rows, int64_t depth);
 
 // Call it once a kernel has written `sums`. `tiny_input` is the answer of `has_tiny_input`.

@@ -240,7 +240,10 @@ void Product::reset(int64_t rows, const Matrix& matrix) {
 }
 
 void Product::pack_inputs() {
-  if (integer_bits_) return IntegerProduct{workspace_, inputs_, rows_, integer_bits_}.pack(matrix_);
+  if (integer_bits_) {
+    tiny_input_ = IntegerProduct{workspace_, inputs_, rows_, integer_bits_}.pack(matrix_);
+    return;
+  }
   for (int row = 0; row < rows_; row++) pack_row(row, inputs_[row], inputs_[std::min(row + 2, rows_ - 1)]);
 }
 

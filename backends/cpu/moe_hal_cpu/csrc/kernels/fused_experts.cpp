@@ -4,6 +4,9 @@
 // In the second, a thread owns a band of the output's columns and walks the experts in order, adding each route's
 // weighted result to the band. So no two threads touch one sum, and a token's routes are always added in one order.
 
+#include <cmath>
+
+#include "gemm/integer/product.h"
 #include "gemm/schedule.h"
 #include "kernels/sort.h"
 #include "pages.h"
@@ -117,14 +120,21 @@ struct DownPass {
   }
 };
 
-// How the second pass divides its output. Tokens are divided too only when threads outnumber the column tiles.
+// How the second pass divides its output. Every band packs the hidden rows again, and every part of the tokens decodes
+// the weights again. So tokens are divided too where many threads would make the bands narrow.
 struct Bands {
   int64_t tiles, token_parts, widest_tiles;
 
-  Bands(int64_t columns, int threads)
-      : tiles(ceil_div(columns, kTileColumns)),
-        token_parts(ceil_div(threads, tiles)),
-        widest_tiles(ceil_div(tiles, round_up(ceil_div(columns, kWidestBand), threads))) {}
+  Bands(const FusedExpertsArgs& args, int64_t tokens, int threads) : tiles(ceil_div(args.out.size[1], kTileColumns)) {
+    // Rounding a row to integers costs about as much as reading and decoding one vector of columns.
+    const bool rounds = integer_bits(args.x.dtype, Matrix::of_expert(args.w2, 0, false));
+    const int64_t experts = args.expert_map ? args.expert_map.size[0] : args.w2.experts();
+    const double rows = rounds ? 1.0 * tokens * args.ids.size[1] / experts : 0;
+    token_parts = std::clamp<int64_t>(std::sqrt(threads * rows / (tiles * kTileVectors)), 1, threads);
+    token_parts = std::max(token_parts, ceil_div(threads, tiles));
+    const int64_t bands = token_parts * ceil_div(args.out.size[1], kWidestBand);
+    widest_tiles = std::min(ceil_div(token_parts * tiles, round_up(bands, threads)), tiles);
+  }
 
   int64_t totals_size(int64_t tokens) const {
     return ceil_div(tokens, token_parts) * (widest_tiles * kTileColumns + kLanes);
@@ -164,7 +174,7 @@ MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch*
   const int64_t columns = args->x.size[1], width = args->w2.columns(), depth = std::max(columns, width);
   const int64_t chunk_size = chunk_tokens(*args), routes = chunk_size * top_k;
   const int threads = team_size(*launch, 3.0 * tokens * top_k * columns * width);
-  const Bands bands(columns, threads);
+  const Bands bands(*args, chunk_size, threads);
 
   Scratch scratch(*launch);
   int32_t* const ends = scratch.take<int32_t>(experts);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "gemm/extremes.h"
 #include "gemm/prefetch.h"
 
 namespace moe::cpu {
@@ -53,6 +54,7 @@ MOE_INLINE Floats quantum_for(Ints top) {
 struct RowSummary {
   Floats losses = {};
   Ints exponents = {}, counted = {};
+  Words least = ~Words{};  // The smallest magnitude's bits, less 1, so that zero counts as the largest.
 
   // From the geometric mean of the spans' largest inputs, which an outlier hardly moves.
   float budget() const {
@@ -65,8 +67,13 @@ template <class Encoding>
 MOE_INLINE void round_spans(const Floats (&values)[kSpanDepth], float loss_factor, int offset, float unit,
                             SpanFields fields, RowSummary& summary) {
   Ints top = {};
+  Words least = summary.least;
 #pragma GCC unroll 8
-  for (const Floats& value : values) top = larger(top, Ints(absolute(value)));
+  for (const Floats& value : values) {
+    const Words size = Words(absolute(value));
+    top = larger(top, Ints(size)), least = size - 1 < least ? size - 1 : least;
+  }
+  summary.least = least;
   top = over_segment<Encoding::kSpans>(top, larger);
   const Ints finite = top < kInfinityBits;
   const Floats quantum = quantum_for<Encoding::kBits>(top & finite), inverse = 1.0f / quantum;
@@ -115,7 +122,7 @@ int mark_wide_spans(const RoundedRows& rows, int row, float budget) {
 }  // namespace
 
 template <class Encoding>
-void round_row(const RoundedRows& to, int row, Line values, Line upcoming, const Matrix& matrix) {
+bool round_row(const RoundedRows& to, int row, Line values, Line upcoming, const Matrix& matrix) {
   int offset, reach;
   float unit;
   with_code_bytes(matrix.format, [&](auto codes) { offset = codes.kOffset, reach = codes.kReach, unit = codes.kUnit; });
@@ -133,13 +140,14 @@ void round_row(const RoundedRows& to, int row, Line values, Line upcoming, const
   }
   const float lost = sum_lanes(summary.losses), budget = lost > 0 ? summary.budget() * reach * unit : 0;
   to.wide_counts[row] = lost <= budget && std::isfinite(lost) ? 0 : mark_wide_spans(to, row, budget);
+  return any_lane(summary.least < Words(splat(kLeastSafeInput)) - 1);
 }
 
-template void round_row<BytePlanes<1>>(const RoundedRows&, int, Line, Line, const Matrix&);
-template void round_row<LongBytes>(const RoundedRows&, int, Line, Line, const Matrix&);
-template void round_row<BytePlanes<2>>(const RoundedRows&, int, Line, Line, const Matrix&);
+template bool round_row<BytePlanes<1>>(const RoundedRows&, int, Line, Line, const Matrix&);
+template bool round_row<LongBytes>(const RoundedRows&, int, Line, Line, const Matrix&);
+template bool round_row<BytePlanes<2>>(const RoundedRows&, int, Line, Line, const Matrix&);
 #ifdef MOE_HAS_SHORT_DOTS
-template void round_row<WinogradShorts>(const RoundedRows&, int, Line, Line, const Matrix&);
+template bool round_row<WinogradShorts>(const RoundedRows&, int, Line, Line, const Matrix&);
 #endif
 
 }  // namespace moe::cpu

@@ -35,8 +35,8 @@ struct RoundedRows {
   }
 };
 
-// Packs one row for these weights. `upcoming` is prefetched.
+// Packs one row for these weights. `upcoming` is prefetched. Returns what `has_tiny_input` would.
 template <class Encoding>
-void round_row(const RoundedRows& to, int row, Line values, Line upcoming, const Matrix& matrix);
+bool round_row(const RoundedRows& to, int row, Line values, Line upcoming, const Matrix& matrix);
 
 }  // namespace moe::cpu

@@ -188,14 +188,16 @@ int64_t IntegerProduct::workspace_size(int64_t rows, int64_t depth) {
   return bytes / kVectorBytes + RoundedRows::most_words(rows, depth) / kLanes;
 }
 
-void IntegerProduct::pack(const Matrix& matrix) const {
+bool IntegerProduct::pack(const Matrix& matrix) const {
+  bool tiny = false;
   with_encoding(bits, count, matrix, [&](auto encoding) {
     using Encoding = decltype(encoding);
     const RoundedRows rounded = rounded_rows<Encoding>(*this, matrix);
     for (int row = 0; row < count; row++) {
-      round_row<Encoding>(rounded, row, inputs[row], inputs[std::min(row + 1, count - 1)], matrix);
+      tiny |= round_row<Encoding>(rounded, row, inputs[row], inputs[std::min(row + 1, count - 1)], matrix);
     }
   });
+  return tiny;
 }
 
 void IntegerProduct::multiply(const Strip& strip, const Strip* next, Sums sums) const {

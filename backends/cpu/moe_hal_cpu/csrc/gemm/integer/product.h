@@ -20,8 +20,8 @@ struct IntegerProduct {
   // In vectors.
   static int64_t workspace_size(int64_t rows, int64_t depth);
 
-  // Rounds the input rows for weights of this form.
-  void pack(const Matrix& matrix) const;
+  // Rounds the input rows for weights of this form. Returns what `has_tiny_input` would.
+  bool pack(const Matrix& matrix) const;
   // Like Product::multiply.
   void multiply(const Strip& strip, const Strip* next, Sums sums) const;
 };
