@@ -111,7 +111,7 @@ def test_only_quantize_activations_rounds_to_eight_bits():
 def test_any_number_of_threads_gives_the_same_bits(quantize):
     """With many, the second pass divides the tokens as well as the columns."""
     layer = moe_hal.MoE(576, 64, 3, 2, device="cpu", dtype=torch.bfloat16, quantize_activations=quantize)
-    moe_hal.quantize_experts(layer, "int4")
+    layer.experts.quantize("int4")
     x, threads = torch.randn(301, 576, dtype=torch.bfloat16), torch.get_num_threads()
     try:
         found = [torch.set_num_threads(count) or layer(x) for count in (1, 2, 3, 7, 64)]
