@@ -48,9 +48,19 @@ struct Fp16 : Decoder<2> {
 
 // With a zero bit inserted above its exponent, an e4m3 code is the fp16 for 1/256 of its value, subnormals included.
 struct Fp8 : Decoder<4, 256> {
+  // The low or high byte of each 16 bits, taken as signed.
+  template <int kStep>
+  MOE_INLINE static Words times_128(Words shorts) {
+#ifdef MOE_PACKS_FP16
+    return dot_bytes(Words{} + (0x00800080u << 8 * kStep), shorts);
+#else
+    return Words(Shorts(kStep ? shorts & 0xFF00FF00 : Words(Shorts(shorts) << 8)) >> 1);
+#endif
+  }
+
   template <int kStep>
   MOE_INLINE static Words as_fp16(Words shorts) {
-    const Words bits = Words(Shorts(kStep ? shorts & 0xFF00FF00 : Words(Shorts(shorts) << 8)) >> 1);
+    const Words bits = times_128<kStep>(shorts);
     // Bit 14 now repeats the sign. Adding 1 to the code flips it only for NaN, so the xor leaves it set only then.
     return bits ^ ((bits + 0x00800080) & 0x40004000);
   }
@@ -66,7 +76,7 @@ struct Fp8 : Decoder<4, 256> {
 struct FiniteFp8 {
   template <int kStep>
   MOE_INLINE static Words as_fp16(Words shorts) {
-    return dot_bytes(Words{} + (0x00800080u << 8 * kStep), shorts) & 0xBFFFBFFF;
+    return Fp8::times_128<kStep>(shorts) & 0xBFFFBFFF;
   }
 };
 #endif

@@ -125,15 +125,16 @@ class PanelGemm {
   }
 
   void run_dealt() {
-    DealtPanels<Math> panels(strip_, space_);
+    DealtPanels<Math> panels(strip_, rows_, space_);
     Floats ones[kTileVectors];  // The workspace's scales are in use.
     std::fill_n(ones, kTileVectors, splat(1));
-    for_blocks<kDenseDepth>(kBlockChunks, [&](Range tile, Range depth, DepthBlock block) {
-      panels.fill(tile, depth, while_packing());
+    // Streamed rows tick the prefetcher only as they decode.
+    const int64_t ticks = kBlockChunks * (rows_ <= panels.kMostDealtRows ? 1 - ticks_per_chunk(rows_) : 1);
+    for_blocks<kDenseDepth>(ticks, [&](Range tile, Range depth, DepthBlock block) {
       block.scales = ones;
-      multiply_block<Math>(block, rows_, prefetcher_);
+      if (!panels.stream_or_fill(tile, depth, block, while_packing())) multiply_block<Math>(block, rows_, prefetcher_);
     });
-    panels.put_in_order(rows_, sums_);
+    panels.put_in_order(sums_);
   }
 
   void attach_scales(Range tile, Range depth, float unit, DepthBlock& block) {

@@ -63,19 +63,24 @@ void decode_scaled(const Words* raw, const float* scales, int64_t chunks, Words*
   }
 }
 
-// A tile's codes in some rows of a matrix.
+// A tile's codes in some rows of a matrix, with the scales and zero points of their first group.
 struct TileCodes {
   const char* data;
   int64_t stride, rows;
+  const float *scales = nullptr, *zeros = nullptr;
 };
 
 // Each of these gives pick(values, row, v): the scales or zero points of vector v in a row of the tile.
+// With kFolded, the scales have been multiplied by the decoder's unit.
 struct OneGroup {
+  static constexpr bool kFolded = true;
+
   MOE_INLINE Floats pick(const float* values, int64_t row, int) const { return splat(values[row]); }
 };
 
 template <int64_t kGroupStride>
 struct TwoGroups {
+  static constexpr bool kFolded = true;
   int32_t boundary;  // The first column of the second.
 
   MOE_INLINE Floats pick(const float* values, int64_t row, int v) const {
@@ -84,6 +89,7 @@ struct TwoGroups {
 };
 
 struct ManyGroups {
+  static constexpr bool kFolded = false;
   int64_t row_stride;
 
   MOE_INLINE Floats pick(const float* values, int64_t row, int v) const {
@@ -91,23 +97,58 @@ struct ManyGroups {
   }
 };
 
-template <class Math, class Codes, class Groups>
-void decode_dealt(TileCodes codes, Groups groups, const float* scales, const float* zeros, Words* panel,
-                  Prefetcher& prefetcher) {
+// Calls body(step, operands) with each step's kTileVectors operands.
+template <class Math, class Codes, class Groups, class Body>
+MOE_INLINE void for_dealt_steps(const TileCodes codes, Groups groups, Prefetcher& prefetcher, Body body) {
   const auto decode = [&](int64_t row, Floats* to) __attribute__((always_inline)) {
     const char* const from = codes.data + row * codes.stride;
     const Words raw = opaque(Codes::kSteps == 8 ? load_shorts(from) : load<Words>(from));
     unrolled<kTileVectors>([&](auto v) __attribute__((always_inline)) {
-      const Floats value = Floats(Codes::template step<v>(raw, groups.pick(zeros, row, v)));
-      to[v] = (Codes::kUnit == 1 ? value : value * Codes::kUnit) * groups.pick(scales, row, v);
+      const Floats value = Floats(Codes::template step<v>(raw, groups.pick(codes.zeros, row, v)));
+      to[v] = (Groups::kFolded ? value : value * Codes::kUnit) * groups.pick(codes.scales, row, v);
     });
   };
-  for (int64_t row = 0; row < codes.rows; row += Math::kValues, panel += kTileVectors) {
-    if (row % (kChunkSteps * Math::kValues) == 0) prefetcher.tick();
-    Floats values[Math::kValues][kTileVectors] = {};
-    decode(row, values[0]);
-    if (Math::kValues == 2 && row + 1 < codes.rows) decode(row + 1, values[Math::kValues - 1]);
-    write_step<Math, false>(panel, [&](int i, int v) { return values[i][v]; });
+  for (int64_t row = 0, step = 0; row < codes.rows;) {
+    prefetcher.tick();
+    const int64_t end = std::min(row + kChunkSteps * Math::kValues, codes.rows);
+    for (; row < end; row += Math::kValues, step++) {
+      Floats values[Math::kValues][kTileVectors] = {};
+      decode(row, values[0]);
+      if (Math::kValues == 2 && row + 1 < end) decode(row + 1, values[Math::kValues - 1]);
+      Words operands[kTileVectors];
+      write_step<Math, false>(operands, [&](int i, int v) { return values[i][v]; });
+      body(step, operands);
+    }
+  }
+}
+
+template <class Math, class Codes, class Groups>
+void fill_dealt(const TileCodes& codes, Groups groups, Words* panel, Prefetcher& prefetcher) {
+  for_dealt_steps<Math, Codes>(codes, groups, prefetcher, [&](int64_t step, const Words* operands) {
+    MOE_UNROLL
+    for (int v = 0; v < kTileVectors; v++) panel[step * kTileVectors + v] = operands[v];
+  });
+  const int64_t steps = ceil_div(codes.rows, Math::kValues);
+  std::fill(panel + steps * kTileVectors, panel + round_up(steps, kChunkSteps) * kTileVectors, Words{});
+}
+
+// Multiplies so few rows that their sums fit the registers beside the decoding, and no panel is needed.
+template <class Math, class Codes, int kRows>
+void stream_dealt(const TileCodes& codes, const DepthBlock& block, Prefetcher& prefetcher) {
+  const uint32_t* const rows = block.rows;
+  Floats sums[kRows * kTileVectors] = {};
+  const auto multiply = [&](int64_t step, const Words* operands) __attribute__((always_inline)) {
+    MOE_UNROLL
+    for (int i = 0; i < kRows * kTileVectors; i++) {
+      const Words input = Math::broadcast(rows + i / kTileVectors * kBlockSteps + step);
+      sums[i] = Math::step(input, operands[i % kTileVectors], sums[i]);
+    }
+  };
+  for_dealt_steps<Math, Codes>(codes, OneGroup{}, prefetcher, multiply);
+  MOE_UNROLL
+  for (int i = 0; i < kRows * kTileVectors; i++) {
+    float* const total = block.sums + i / kTileVectors * block.sums_stride + i % kTileVectors * kLanes;
+    store(total, add_partial(block.first ? Floats{} : load<Floats>(total), sums[i]));
   }
 }
 
@@ -138,7 +179,7 @@ void scale_along_rows(const Matrix& matrix, Range tile, Range depth, Workspace& 
 }
 
 template <class Math>
-void DealtPanels<Math>::fill(Range tile, Range depth, Prefetcher& prefetcher) {
+bool DealtPanels<Math>::stream_or_fill(Range tile, Range depth, const DepthBlock& block, Prefetcher& prefetcher) {
   TileCodes codes{matrix_.data.at(depth.begin, matrix_.bytes_for(tile.begin)), matrix_.data.row_stride, depth.size()};
   char padded[kDenseSegmentSteps * Math::kValues][kTileColumns];
   if (tile.size() < kTileColumns) {
@@ -148,43 +189,49 @@ void DealtPanels<Math>::fill(Range tile, Range depth, Prefetcher& prefetcher) {
     }
     codes = {padded[0], kTileColumns, codes.rows};
   }
-  const int64_t steps = ceil_div(codes.rows, Math::kValues);
-  std::fill(space_.panel + steps * kTileVectors, space_.panel + round_up(steps, kChunkSteps) * kTileVectors, Words{});
 
   const Range groups{tile.begin / matrix_.block_columns, ceil_div(tile.end, matrix_.block_columns)};
-  if (groups.size() > 2) {  // Only FP8 has such narrow groups.
+  if (groups.size() > 2 || !gather(groups, depth)) {  // Only FP8 comes here.
     float* const scales = reinterpret_cast<float*>(space_.spare);
-    const ManyGroups many = deal_scales(matrix_, tile, depth, scales);
-    return decode_dealt<Math, Fp8>(codes, many, scales, scales, space_.panel, prefetcher);
+    codes.scales = codes.zeros = scales;
+    fill_dealt<Math, Fp8>(codes, deal_scales(matrix_, tile, depth, scales), space_.panel, prefetcher);
+    return false;
   }
-  const int64_t place = place_of(groups, depth);
-  const float* const scales = reinterpret_cast<float*>(space_.groups.scales) + place;
-  const float* const zeros = reinterpret_cast<float*>(space_.groups.zeros) + place;
+  const int64_t place = (groups.begin - gathered_groups_.begin) * kBlockDepth + depth.begin - gathered_row_;
+  codes.scales = reinterpret_cast<float*>(space_.groups.scales) + place;
+  codes.zeros = reinterpret_cast<float*>(space_.groups.zeros) + place;
+  const bool streams = groups.size() == 1 && rows_ <= kMostDealtRows;
   with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto decoder) {
     using Codes = decltype(decoder);
+    if (streams) {
+      return unrolled<kMostDealtRows>([&](auto index) {
+        if (rows_ == index + 1) stream_dealt<Math, Codes, index + 1>(codes, block, prefetcher);
+      });
+    }
     if constexpr (Codes::kSteps == 4 || kTileColumns > kNarrowestNibbleGroup) {
       const TwoGroups<kBlockDepth> two{static_cast<int32_t>((groups.end - 1) * matrix_.block_columns - tile.begin)};
-      if (groups.size() == 2) return decode_dealt<Math, Codes>(codes, two, scales, zeros, space_.panel, prefetcher);
+      if (groups.size() == 2) return fill_dealt<Math, Codes>(codes, two, space_.panel, prefetcher);
     }
-    decode_dealt<Math, Codes>(codes, OneGroup{}, scales, zeros, space_.panel, prefetcher);
+    fill_dealt<Math, Codes>(codes, OneGroup{}, space_.panel, prefetcher);
   });
+  return streams;
 }
 
 template <class Math>
-int64_t DealtPanels<Math>::place_of(Range groups, Range depth) {
+bool DealtPanels<Math>::gather(Range groups, Range depth) {
   const int64_t first_row = depth.begin - depth.begin % kBlockDepth;
-  if (first_row != gathered_row_ || groups.end > gathered_groups_.end) {
-    const int64_t end = std::min(groups.begin + kDeepGroups, ceil_div(strip_.columns.end, matrix_.block_columns));
-    gathered_row_ = first_row, gathered_groups_ = {groups.begin, end};
-    space_.groups.gather(matrix_, {first_row, std::min(first_row + kBlockDepth, matrix_.rows)}, gathered_groups_,
-                         kBlockDepth / kLanes, 1);
-  }
-  return (groups.begin - gathered_groups_.begin) * kBlockDepth + depth.begin - first_row;
+  if (first_row == gathered_row_ && groups.end <= gathered_groups_.end) return folded_;
+  const int64_t end = std::min(groups.begin + kDeepGroups, ceil_div(strip_.columns.end, matrix_.block_columns));
+  gathered_row_ = first_row, gathered_groups_ = {groups.begin, end};
+  space_.groups.gather(matrix_, {first_row, std::min(first_row + kBlockDepth, matrix_.rows)}, gathered_groups_,
+                       kBlockDepth / kLanes, 1);
+  float* const scales = reinterpret_cast<float*>(space_.groups.scales);
+  return folded_ = matrix_.format != Format::kFp8 || fold_unit(scales, gathered_groups_.size() * kBlockDepth);
 }
 
 template <class Math>
-void DealtPanels<Math>::put_in_order(int rows, Sums sums) const {
-  for (int row = 0; row < rows; row++) {
+void DealtPanels<Math>::put_in_order(Sums sums) const {
+  for (int row = 0; row < rows_; row++) {
     for (int64_t column = 0; column < strip_.columns.size(); column += kTileColumns) {
       interleave_four<Words>(sums.row(row) + column, kVectorBytes, sums.row(row) + column);
     }

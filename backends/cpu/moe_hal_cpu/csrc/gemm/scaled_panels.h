@@ -1,7 +1,7 @@
 // Panels of quantised weights whose scales change within a segment. They are scaled here, and then summed as dense.
 #pragma once
 
-#include "gemm/prefetch.h"
+#include "gemm/microkernel.h"
 #include "gemm/product.h"
 #include "gemm/workspace.h"
 
@@ -18,22 +18,28 @@ void scale_along_rows(const Matrix& matrix, Range tile, Range depth, Workspace& 
 template <class Math>
 class DealtPanels {
  public:
-  DealtPanels(const Strip& strip, Workspace& space) : strip_(strip), matrix_(strip.matrix), space_(space) {}
+  static constexpr int kMostDealtRows = 2;
 
-  void fill(Range tile, Range depth, Prefetcher& prefetcher);
-  void put_in_order(int rows, Sums sums) const;
+  DealtPanels(const Strip& strip, int rows, Workspace& space)
+      : strip_(strip), matrix_(strip.matrix), rows_(rows), space_(space) {}
+
+  // Returns true if it has multiplied the rows itself, as it may for up to kMostDealtRows. If not, it fills the panel.
+  bool stream_or_fill(Range tile, Range depth, const DepthBlock& block, Prefetcher& prefetcher);
+  void put_in_order(Sums sums) const;
 
  private:
   static constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
 
-  // Where `space_.groups` has the first row of `depth` for the first of `groups`. They are gathered if need be.
-  int64_t place_of(Range groups, Range depth);
+  // Makes sure that `space_.groups` holds these, times the decoder's unit. Returns false if that overflows.
+  bool gather(Range groups, Range depth);
 
   const Strip& strip_;
   const Matrix& matrix_;
+  const int rows_;
   Workspace& space_;
   int64_t gathered_row_ = -1;
   Range gathered_groups_{};
+  bool folded_ = false;
 };
 
 }  // namespace moe::cpu
