@@ -147,9 +147,19 @@ struct Mxfp4 : NibbleDecoder<Mxfp4> {
 
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats) {
+#ifdef MOE_PACKS_FP16
+    // The low bytes of the values in bf16, then their high bytes. Four steps share each lookup.
+    static constexpr auto kTables = [] {
+      std::array<uint8_t, 32> tables{};
+      for (int i = 0; i < 32; i++) tables[i] = __builtin_bit_cast(uint32_t, kValues[i % 16]) >> (i < 16 ? 16 : 24);
+      return tables;
+    }();
+    return Bf16::step<kStep / 2 % 2>(look_up_nibbles<kStep / 4, kStep % 2>(&kTables[0], &kTables[16], raw), Floats{});
+#else
     const Words code = raw >> 4 * kStep;
     if constexpr (kLanes == 16) return Words(look_up<16>(kValues, code));
     return Words(look_up<kLanes == 16 ? 16 : 8>(kValues, code)) | (raw << (28 - 4 * kStep) & 0x80000000);
+#endif
   }
 };
 

@@ -1,5 +1,7 @@
 #include "gemm/scales.h"
 
+#include "gemm/prefetch.h"
+
 namespace moe::cpu {
 namespace {
 
@@ -40,6 +42,7 @@ struct ScalePacker {
   void as_they_lie(float unit) const {
     const Grid turned = grid.transposed();
     for (int64_t group = 0; group < groups.size(); group++) {
+      __builtin_prefetch(turned.at(groups.begin + group, columns.end) + kCacheLine);
       for (int v = 0; v < vectors; v++) {
         const int64_t first = columns.begin + v * kLanes;
         const int count = lanes_for(columns.end - first);

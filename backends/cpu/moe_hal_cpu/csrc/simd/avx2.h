@@ -70,6 +70,18 @@ MOE_INLINE Words permute_bytes(Words table, Words index) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
+// Looks up the low or high nibble of each word's bytes 2 * kPair and 2 * kPair + 1. The tables hold the low and the
+// high bytes of sixteen 16-bit values. The lookups cover all four bytes, so the two pairs share them.
+template <int kPair, int kNibble>
+MOE_INLINE Words look_up_nibbles(const uint8_t* low_table, const uint8_t* high_table, Words words) {
+  const auto twice = [](__m128i half) { return Words(_mm256_set_m128i(half, half)); };
+  const Words order = twice(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const Words codes = permute_bytes(words, order) >> 4 * kNibble & 0x0F0F0F0F;
+  const __m256i low = __m256i(permute_bytes(twice(load<__m128i>(low_table)), codes));
+  const __m256i high = __m256i(permute_bytes(twice(load<__m128i>(high_table)), codes));
+  return Words(kPair ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high));
+}
+
 // In each 16 bits, the sum of two products of an unsigned byte and a signed one.
 MOE_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes) {
   return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
