@@ -59,7 +59,7 @@ class PanelGemm {
       : space_(space), rows_(rows), matrix_(strip.matrix), strip_(strip), next_(next), sums_(sums) {}
 
   void run() {
-    std::fill_n(space_.groups.scales, kTileVectors, splat(1));
+    std::fill_n(ones_, kTileVectors, splat(1));
     if (matrix_.quantized() && matrix_.sums_down_columns) return run_dealt();
     if (!can_read_words<Math>(matrix_)) return run_gathered();
     if (matrix_.quantized()) {
@@ -126,12 +126,9 @@ class PanelGemm {
 
   void run_dealt() {
     DealtPanels<Math> panels(strip_, rows_, space_);
-    Floats ones[kTileVectors];  // The workspace's scales are in use.
-    std::fill_n(ones, kTileVectors, splat(1));
     // Streamed rows tick the prefetcher only as they decode.
     const int64_t ticks = kBlockChunks * (rows_ <= panels.kMostDealtRows ? 1 - ticks_per_chunk(rows_) : 1);
-    for_blocks<kDenseDepth>(ticks, [&](Range tile, Range depth, DepthBlock block) {
-      block.scales = ones;
+    for_blocks<kDenseDepth>(ticks, [&](Range tile, Range depth, const DepthBlock& block) {
       if (!panels.stream_or_fill(tile, depth, block, while_packing())) multiply_block<Math>(block, rows_, prefetcher_);
     });
     panels.put_in_order(sums_);
@@ -145,8 +142,8 @@ class PanelGemm {
       space_.groups.gather_segments(matrix_, tile, segments, size, kTileVectors, unit);
       scaled_tile_ = tile.begin, scaled_batch_ = batch;
     }
-    block.scales += (segment - batch) * kTileVectors;
-    block.zeros += (segment - batch) * kTileVectors;
+    block.scales = space_.groups.scales + (segment - batch) * kTileVectors;
+    block.zeros = space_.groups.zeros + (segment - batch) * kTileVectors;
   }
 
   // Calls body(tile, depth, block) for every kDepth of each tile, in rising depth. `packing_ticks` is how often the
@@ -173,8 +170,8 @@ class PanelGemm {
           const int chunks = static_cast<int>(ceil_div(depth.size(), kChunkDepth));
           body(Range{column, std::min(column + kTileColumns, columns.end)}, depth,
                DepthBlock{space_.packed_input(first / kBlockDepth, rows_) + first % kBlockDepth / Math::kValues,
-                          space_.panel, chunks, segment_chunks, space_.groups.scales, space_.groups.zeros,
-                          sums_.data + (column - columns.begin), sums_.stride, first == 0});
+                          space_.panel, chunks, segment_chunks, ones_, nullptr, sums_.data + (column - columns.begin),
+                          sums_.stride, first == 0});
         }
       }
     }
@@ -186,6 +183,7 @@ class PanelGemm {
   const Strip& strip_;
   const Strip* const next_;
   const Sums sums_;
+  Floats ones_[kTileVectors];  // The scales of weights that are summed as dense.
   Prefetcher prefetcher_, idle_;
   int64_t scaled_tile_ = -1, scaled_batch_ = -1;
 };

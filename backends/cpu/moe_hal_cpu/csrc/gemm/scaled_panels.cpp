@@ -38,21 +38,18 @@ bool fold_unit(float* scales, int64_t count) {
   return !largest(too_large & 1);
 }
 
-// Decodes transposed FP8 words, with one scale for each place in the depth.
-template <class Math>
-void decode_scaled(const Words* raw, const float* scales, int64_t chunks, Words* panel, Prefetcher& prefetcher) {
-  constexpr int kSteps = Fp8::kSteps / Math::kValues, kChunkWords = kChunkSteps / kSteps;
-  for (int64_t word = 0; word < chunks * kChunkWords; word++, scales += Fp8::kSteps, panel += kSteps * kTileVectors) {
-    if (word % kChunkWords == 0) prefetcher.tick();
-    Floats factors[Fp8::kSteps];
-    MOE_UNROLL
-    for (int i = 0; i < Fp8::kSteps; i++) factors[i] = splat(scales[i]);
+// Decodes transposed FP8 words. scale_of(place, v) gives vector v's scales at each place in the depth.
+template <class Math, class ScaleOf>
+void decode_scaled(const Words* raw, int64_t depth, ScaleOf scale_of, Words* panel, Prefetcher& prefetcher) {
+  constexpr int kSteps = Fp8::kSteps / Math::kValues, kChunkDepth = kChunkSteps * Math::kValues;
+  for (int64_t place = 0; place < round_up(depth, kChunkDepth); place += Fp8::kSteps, panel += kSteps * kTileVectors) {
+    if (place % kChunkDepth == 0) prefetcher.tick();
     MOE_UNROLL
     for (int v = 0; v < kTileVectors; v++) {
       const Words codes = opaque(*raw++);
       Floats values[Fp8::kSteps];
       unrolled<Fp8::kSteps>([&](auto i) __attribute__((always_inline)) {
-        values[i] = Floats(Fp8::step<i>(codes, Floats{})) * factors[i];
+        values[i] = Floats(Fp8::step<i>(codes, Floats{})) * scale_of(place + i, v);
       });
       MOE_UNROLL
       for (int step = 0; step < kSteps; step++) {
@@ -61,6 +58,39 @@ void decode_scaled(const Words* raw, const float* scales, int64_t chunks, Words*
       }
     }
   }
+}
+
+// For a tile whose rows all share their scales. This and the next return false, with no panel, if they cannot serve.
+template <class Math>
+bool decode_in_one_block(const Matrix& matrix, Range tile, Range depth, Workspace& space, Prefetcher& prefetcher) {
+  if (matrix.block_end(tile.begin) < tile.end) return false;
+  float scales[kBlockSteps * Math::kValues] = {};
+  spread_scales(matrix, matrix.scale_row(tile.begin), depth, scales);
+  if (!fold_unit(scales, depth.size())) return false;
+  const auto scale_of = [&](int64_t place, int) { return splat(scales[place]); };
+  decode_scaled<Math>(space.spare, depth.size(), scale_of, space.panel, prefetcher);
+  return true;
+}
+
+template <class Math>
+bool decode_by_groups(const Matrix& matrix, Range tile, Range depth, Workspace& space, Prefetcher& prefetcher) {
+  const int64_t size = matrix.block_columns;
+  const Range groups{depth.begin / size, ceil_div(depth.end, size)};
+  if (groups.size() >= kBatchGroups) return false;
+  Floats* const scales = space.groups.scales;
+  space.groups.gather(matrix, tile, groups, kTileVectors, 1);
+  if (!fold_unit(reinterpret_cast<float*>(scales), groups.size() * kTileColumns)) return false;
+  // Past the depth, codes are zeros, and take one more group's scales, which are too.
+  std::fill_n(scales + groups.size() * kTileVectors, kTileVectors, Floats{});
+  uint8_t starts[kBlockSteps * Math::kValues];
+  for (int64_t group = groups.begin, first = 0; group <= groups.end; group++) {
+    const int64_t end = group < groups.end ? std::min((group + 1) * size, depth.end) - depth.begin : sizeof(starts);
+    std::fill(starts + first, starts + end, (group - groups.begin) * kTileVectors);
+    first = end;
+  }
+  const auto scale_of = [&](int64_t place, int v) { return scales[starts[place] + v]; };
+  decode_scaled<Math>(space.spare, depth.size(), scale_of, space.panel, prefetcher);
+  return true;
 }
 
 // A tile's codes in some rows of a matrix, with the scales and zero points of their first group.
@@ -155,10 +185,13 @@ void stream_dealt(const TileCodes& codes, const DepthBlock& block, Prefetcher& p
 // Writes a dealt scale for each column of the tile: for every row, or once if they all share them.
 ManyGroups deal_scales(const Matrix& matrix, Range tile, Range depth, float* to) {
   const bool shared = matrix.block_end(depth.begin) >= depth.end;
-  for (int64_t row = depth.begin; row < (shared ? depth.begin + 1 : depth.end); row++, to += kTileColumns) {
-    float spread[kTileColumns] = {};
+  for (int64_t row = depth.begin; row < depth.end;) {
+    float spread[kTileColumns] = {}, dealt[kTileColumns];
     spread_scales(matrix, matrix.scale_row(row), tile, spread);
-    for (int column = 0; column < kTileColumns; column++) to[column % 4 * kLanes + column / 4] = spread[column];
+    for (int column = 0; column < kTileColumns; column++) dealt[column % 4 * kLanes + column / 4] = spread[column];
+    const int64_t end = std::min(matrix.block_end(row), depth.end);
+    for (int64_t i = 0; i < (shared ? 1 : end - row); i++, to += kTileColumns) std::memcpy(to, dealt, sizeof(dealt));
+    row = end;
   }
   return {shared ? 0 : kTileColumns};
 }
@@ -167,15 +200,11 @@ ManyGroups deal_scales(const Matrix& matrix, Range tile, Range depth, float* to)
 
 template <class Math>
 void scale_along_rows(const Matrix& matrix, Range tile, Range depth, Workspace& space, Prefetcher& prefetcher) {
-  constexpr int64_t kChunkDepth = kChunkSteps * Math::kValues;
-  float scales[kBlockSteps * Math::kValues] = {};
-  spread_scales(matrix, matrix.scale_row(tile.begin), depth, scales);
-  if (matrix.block_end(tile.begin) < tile.end || !fold_unit(scales, depth.size())) {
-    return gather_along_rows<Math>(matrix, tile, depth, space.panel, space.spare, prefetcher);
-  }
   transpose_words<Plain>(matrix.data.at(tile.begin, depth.begin), matrix.data.row_stride, tile.size(), depth.size(),
                          space.spare, prefetcher);
-  decode_scaled<Math>(space.spare, scales, ceil_div(depth.size(), kChunkDepth), space.panel, prefetcher);
+  if (decode_in_one_block<Math>(matrix, tile, depth, space, prefetcher)) return;
+  if (decode_by_groups<Math>(matrix, tile, depth, space, prefetcher)) return;
+  gather_along_rows<Math>(matrix, tile, depth, space.panel, space.spare, prefetcher);
 }
 
 template <class Math>
