@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES = $(shell git ls-files '*.h' '*.cpp')
 
-.PHONY: setup demo test oldest lint format
+.PHONY: setup toolchains demo test oldest lint format
 
 setup: .venv/installed
 

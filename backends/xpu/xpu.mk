@@ -1,7 +1,5 @@
 XPU_TOOLCHAIN := .toolchains/xpu
 
-.PHONY: toolchains
-
 toolchains: $(XPU_TOOLCHAIN)/installed
 
 # Intel's SYCL compiler with its OpenCL CPU runtime: 3 GB, under Intel's licence.

@@ -2,36 +2,73 @@
 
 import os
 import platform
+import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from moe_hal.backend import BackendUnavailableError
 
+
+class InstructionSet(NamedTuple):
+    """One build of the kernels.
+
+    Attributes:
+        architecture: None if it is for any.
+        flags: For the compiler, whose own macros then pick the code in csrc/simd.
+        features: What the processor must have. Capitals are torch's capabilities, and the rest are Linux's names.
+    """
+
+    architecture: str | None
+    flags: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+
+
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 
-# From the most portable to the fastest. The compiler's own macros then pick the header in csrc/simd.
-FLAGS = {
-    "portable": (),
-    "avx2": _AVX2,
-    "avx512": _AVX512,
-    "avx512_bf16": (*_AVX512, "-mavx512bf16", "-mavx512vbmi"),
+# Each architecture's go from the most portable to the fastest.
+SETS = {
+    "portable": InstructionSet(None),
+    "avx2": InstructionSet("x86_64", _AVX2, ("AVX2",)),
+    "avx2_vnni": InstructionSet("x86_64", (*_AVX2, "-mavxvnni"), ("AVX2", "avx_vnni")),
+    "avx512": InstructionSet("x86_64", _AVX512, ("AVX512",)),
+    "avx512_vnni": InstructionSet("x86_64", (*_AVX512, "-mavx512vnni"), ("AVX512", "avx512_vnni")),
+    "avx512_bf16": InstructionSet(
+        "x86_64",
+        (*_AVX512, "-mavx512vnni", "-mavx512bf16", "-mavx512vbmi"),
+        ("AVX512", "avx512_vnni", "avx512_bf16", "avx512vbmi"),
+    ),
+    "neon_dot": InstructionSet("aarch64", ("-march=armv8.2-a+dotprod",), ("asimddp",)),
+    "neon_i8mm": InstructionSet("aarch64", ("-march=armv8.2-a+dotprod+i8mm+bf16",), ("asimddp", "i8mm", "bf16")),
 }
+
+_MACOS_NAMES = {
+    "hw.optional.arm.FEAT_DotProd": "asimddp",
+    "hw.optional.arm.FEAT_I8MM": "i8mm",
+    "hw.optional.arm.FEAT_BF16": "bf16",
+}
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 def buildable() -> list[str]:
     """Those that some processor of this machine's architecture can run."""
-    return list(FLAGS) if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
+    return [name for name, each in SETS.items() if each.architecture in (None, architecture())]
 
 
 def runnable() -> list[str]:
-    """Those that this processor can run. Torch's answer also honours its ATEN_CPU_CAPABILITY."""
-    best = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
-    if best == "avx512" and {"avx512_bf16", "avx512vbmi"} <= _linux_cpu_flags():
-        best = "avx512_bf16"
-    names = list(FLAGS)
-    return names[: names.index(best) + 1]
+    """Those that this processor can run, within what ATEN_CPU_CAPABILITY allows."""
+    # On Arm, torch's capability is DEFAULT whether or not this asked for it.
+    if os.environ.get("ATEN_CPU_CAPABILITY") == "default":
+        return ["portable"]
+    capabilities = {"AVX2": {"AVX2"}, "AVX512": {"AVX2", "AVX512"}}.get(torch.backends.cpu.get_cpu_capability(), set())
+    features = capabilities | (_macos_features() if platform.system() == "Darwin" else _linux_features())
+    return [name for name in buildable() if features.issuperset(SETS[name].features)]
 
 
 def chosen() -> str:
@@ -42,8 +79,14 @@ def chosen() -> str:
     return name
 
 
-def _linux_cpu_flags() -> set[str]:
-    if platform.system() != "Linux":
+def _linux_features() -> set[str]:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next((set(line.split()) for line in lines if line.startswith(("flags", "Features"))), set())
+    except OSError:
         return set()
-    with Path("/proc/cpuinfo").open() as lines:
-        return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+
+
+def _macos_features() -> set[str]:
+    listing = subprocess.run(["/usr/sbin/sysctl", "hw.optional"], capture_output=True, text=True, check=False).stdout
+    return {feature for name, feature in _MACOS_NAMES.items() if f"{name}: 1" in listing.splitlines()}

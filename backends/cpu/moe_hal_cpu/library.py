@@ -21,6 +21,8 @@ _FLAGS = (
     "-fno-strict-aliasing",
     # A compiler might fuse a multiply and an add in one tile shape only, and a token's bits would depend on its batch.
     "-ffp-contract=off",
+    # On Arm, GCC would hoist a tile's loads until its sums spill. Clang has no such pass, and would warn.
+    *("-fno-schedule-insns", "-Wno-ignored-optimization-argument"),
 )
 _SPIN_ROUNDS = 5_000_000
 _FORMATS = ("dense", "fp8", "int4", "mxfp4")
@@ -35,7 +37,7 @@ def recipe(instruction_set: str) -> Recipe:
         name=f"cpu-{instruction_set}",
         directory=Path(__file__).parent / "csrc",
         compiler=tuple(shlex.split(os.environ.get("CXX") or "c++")),
-        flags=(*_FLAGS, *instruction_sets.FLAGS[instruction_set]),
+        flags=(*_FLAGS, *instruction_sets.SETS[instruction_set].flags),
         remedy="install g++ or clang++ (set CXX if it is not `c++`), or run `moe-hal build` where there is one",
     )
 
@@ -48,6 +50,10 @@ def open_library(path: Path, detail: str) -> Kernels:
     library = ctypes.CDLL(str(path))
     # Looked up through torch, so that it is the OpenMP runtime which torch's threads belong to, whichever that is.
     library.moe_use_thread_pool(ctypes.CDLL(torch._C.__file__).GOMP_parallel)
+    return kernels_of(library, detail)
+
+
+def kernels_of(library: ctypes.CDLL, detail: str) -> Kernels:
     library.moe_spin.restype = ctypes.c_int64
     library.moe_spin.argtypes = (ctypes.c_int64, ctypes.c_int, ctypes.c_int64)
 

@@ -168,49 +168,21 @@ template <class Single>
 struct InPairs;
 
 #ifdef MOE_HAS_BF16_PAIRS
-constexpr uint16_t bf16_bits(float exact) { return __builtin_bit_cast(uint32_t, exact) >> 16; }
-
-// Int4 and Mxfp4: one lookup in their 16 values, listed twice since it reads five bits.
 template <class Single>
 struct InPairs : Decoder<4> {
-  static constexpr auto kTable = [] {
-    std::array<uint16_t, 32> table{};
-    for (int i = 0; i < 32; i++) table[i] = bf16_bits(Single::kValues[i % 16]);
-    return table;
-  }();
-
-  template <int kStep>
-  MOE_INLINE static Words step(Words raw, Floats) {
-    return permute_shorts(load<Words>(&kTable), spread_nibbles<kStep>(raw));
-  }
-};
-
-template <>
-struct InPairs<Int4WithZeros> : Decoder<4> {
-  static constexpr bool kHasZeros = true;
+  static constexpr bool kHasZeros = Single::kHasZeros;
 
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats zero) {
-    return Int4WithZeros::step<2 * kStep>(raw, zero) >> 16 | Int4WithZeros::step<2 * kStep + 1>(raw, zero);
+    return Single::template step<2 * kStep>(raw, zero) >> 16 | Single::template step<2 * kStep + 1>(raw, zero);
   }
 };
 
 template <>
 struct InPairs<Fp8> : Decoder<2> {
-  // The low bytes of the 128 magnitudes, then their high bytes.
-  static constexpr auto kTable = [] {
-    std::array<uint8_t, 256> table{};
-    for (int code = 0; code < 128; code++) {
-      const int exponent = code >> 3, units = exponent ? (8 + code % 8) << (exponent - 1) : code;
-      const uint16_t bits = code == 127 ? 0x7FC0 : bf16_bits(units * 0x1p-9f);
-      table[code] = bits & 0xFF, table[128 + code] = bits >> 8;
-    }
-    return table;
-  }();
-
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats) {
-    return look_up_bytes<kStep>(&kTable[0], &kTable[128], raw);
+    return e4m3_pairs<kStep>(raw);
   }
 };
 #endif

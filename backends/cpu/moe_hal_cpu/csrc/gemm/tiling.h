@@ -42,7 +42,7 @@ struct PairMath {
   static constexpr int kValues = 2;
   static constexpr DType kDType = DType::kBfloat16;
   MOE_INLINE static Floats step(Words a, Words b, Floats sum) { return dot_pairs(a, b, sum); }
-  MOE_INLINE static Words broadcast(const uint32_t* word) { return Words{} + *word; }
+  MOE_INLINE static Words broadcast(const uint32_t* word) { return broadcast_pair(word); }
   // Drops the low 16 bits of each.
   MOE_INLINE static Words pair(Words low, Words high) { return low >> 16 | (high & 0xFFFF0000); }
 };

@@ -36,6 +36,11 @@ MOE_INLINE Floats widen_fp16(Words halves) {
 MOE_INLINE Floats load_fp16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
+// 16 bytes of rows 0 and 4.
+MOE_INLINE __m256i load_every_fourth(const char* from, int64_t stride) {
+  return _mm256_set_m128i(load<__m128i>(from + 4 * stride), load<__m128i>(from));
+}
+
 // Transposes the square of words in each half of four rows, and calls body(first + word, vector).
 template <class Body>
 MOE_INLINE void for_word_squares(const __m256i (&rows)[4], int first, Body body) {
@@ -54,10 +59,7 @@ MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
     // Loading the two 128-bit halves apart does the one step that would cross them.
     __m256i rows[4];
     MOE_UNROLL
-    for (int row = 0; row < 4; row++) {
-      const char* low = from + row * stride + 16 * half;
-      rows[row] = _mm256_set_m128i(load<__m128i>(low + 4 * stride), load<__m128i>(low));
-    }
+    for (int row = 0; row < 4; row++) rows[row] = load_every_fourth(from + row * stride + 16 * half, stride);
     for_word_squares(rows, 4 * half, body);
   }
 }
@@ -86,6 +88,8 @@ MOE_INLINE Words look_up_nibbles(const uint8_t* low_table, const uint8_t* high_t
 MOE_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes) {
   return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
 }
+// In each lane, the sum of two products of signed 16-bit values.
+MOE_INLINE Words dot_shorts(Words a, Words b) { return Words(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 MOE_INLINE Words max_bytes(Words a, Words b) { return Words(_mm256_max_epu8(__m256i(a), __m256i(b))); }
 MOE_INLINE bool has_full_byte(Words bytes) {
   return _mm256_movemask_epi8(_mm256_cmpeq_epi8(__m256i(bytes), _mm256_set1_epi8(-1)));

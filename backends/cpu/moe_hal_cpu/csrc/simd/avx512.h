@@ -10,6 +10,8 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
+#include <array>
+
 namespace moe::cpu {
 
 constexpr int kRegisters = 32;
@@ -42,21 +44,42 @@ MOE_INLINE Floats widen_fp16(Words halves) {
 MOE_INLINE Floats load_fp16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 MOE_INLINE void store_fp16(void* to, Floats values) { store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 
+// In each 16 bits, the sum of two products of an unsigned byte and a signed one.
+MOE_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes) {
+  return Words(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+// In each lane, the sum of two products of signed 16-bit values.
+MOE_INLINE Words dot_shorts(Words a, Words b) { return Words(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+// 16 bytes of rows 0, 4, 8 and 12.
+MOE_INLINE __m512i load_every_fourth(const char* from, int64_t stride) {
+  __m512i rows = _mm512_broadcast_i32x4(load<__m128i>(from));
+  rows = _mm512_inserti32x4(rows, load<__m128i>(from + 4 * stride), 1);
+  rows = _mm512_inserti32x4(rows, load<__m128i>(from + 8 * stride), 2);
+  return _mm512_inserti32x4(rows, load<__m128i>(from + 12 * stride), 3);
+}
+
+// Transposes the square of words in each quarter of four rows, and calls body(first + word, vector).
+template <class Body>
+MOE_INLINE void for_word_squares(const __m512i (&rows)[4], int first, Body body) {
+  const __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
+  const __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);
+  body(first + 0, Words(_mm512_unpacklo_epi64(a, b)));
+  body(first + 1, Words(_mm512_unpackhi_epi64(a, b)));
+  body(first + 2, Words(_mm512_unpacklo_epi64(c, d)));
+  body(first + 3, Words(_mm512_unpackhi_epi64(c, d)));
+}
+
 template <class Body>
 MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
   // First each 128-bit quarter of four rows is transposed by itself, and then the quarters change places.
-  const auto row = [](const char* at) { return __m512i(opaque(load<Words>(at))); };
+  const auto row = [&](int index) { return __m512i(opaque(load<Words>(from + index * stride))); };
   __m512i quads[4][4];
   MOE_UNROLL
   for (int quad = 0; quad < 4; quad++, from += 4 * stride) {
-    const __m512i r0 = row(from), r1 = row(from + stride);
-    const __m512i r2 = row(from + 2 * stride), r3 = row(from + 3 * stride);
-    const __m512i a = _mm512_unpacklo_epi32(r0, r1), b = _mm512_unpacklo_epi32(r2, r3);
-    const __m512i c = _mm512_unpackhi_epi32(r0, r1), d = _mm512_unpackhi_epi32(r2, r3);
-    quads[0][quad] = _mm512_unpacklo_epi64(a, b);
-    quads[1][quad] = _mm512_unpackhi_epi64(a, b);
-    quads[2][quad] = _mm512_unpacklo_epi64(c, d);
-    quads[3][quad] = _mm512_unpackhi_epi64(c, d);
+    const __m512i rows[4] = {row(0), row(1), row(2), row(3)};
+    for_word_squares(rows, 0,
+                     [&](int word, Words found) __attribute__((always_inline)) { quads[word][quad] = __m512i(found); });
   }
   Words words[kLanes];
   MOE_UNROLL
@@ -76,24 +99,21 @@ MOE_INLINE void for_transposed(const char* from, int64_t stride, Body body) {
 #if defined(__AVX512BF16__) && defined(__AVX512VBMI__)
 #define MOE_HAS_BF16_PAIRS
 
-// sum + a.low * b.low + a.high * b.high, where each word holds two bf16 values.
+MOE_INLINE Words broadcast_pair(const uint32_t* word) { return Words{} + *word; }
 MOE_INLINE Floats dot_pairs(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 
-// Puts the low and high nibble of each word's byte `kByte` at the bottom of its low and high 16 bits.
-template <int kByte>
-MOE_INLINE Words spread_nibbles(Words words) {
-  const Ints first_bit = lane_numbers() % 2 * 32 + 8 * kByte;
-  return Words(_mm512_multishift_epi64_epi8(__m512i(first_bit | (first_bit + 4) << 16), __m512i(words)));
-}
-
-// Looks up each word's bytes 2 * kPair and 2 * kPair + 1 as signed codes. The tables hold the low and the high bytes
-// of 128 bf16 magnitudes. The lookups cover all four bytes, so the two pairs share them.
+// Looks up the low and the high bytes of the 128 magnitudes. Each lookup covers all four codes, so the pairs share it.
 template <int kPair>
-MOE_INLINE Words look_up_bytes(const uint8_t* low_table, const uint8_t* high_table, Words words) {
+MOE_INLINE Words e4m3_pairs(Words words) {
+  static constexpr auto kTables = [] {
+    std::array<uint8_t, 256> tables{};
+    for (int i = 0; i < 128; i++) tables[i] = e4m3_as_bf16(i) & 0xFF, tables[128 + i] = e4m3_as_bf16(i) >> 8;
+    return tables;
+  }();
   const __m512i order = _mm512_set4_epi32(0x0F0E0B0A, 0x07060302, 0x0D0C0908, 0x05040100);
   const __m512i codes = _mm512_shuffle_epi8(__m512i(words), order);
-  const __m512i low = _mm512_permutex2var_epi8(load<__m512i>(low_table), codes, load<__m512i>(low_table + 64));
-  const __m512i high = _mm512_permutex2var_epi8(load<__m512i>(high_table), codes, load<__m512i>(high_table + 64));
+  const __m512i low = _mm512_permutex2var_epi8(load<__m512i>(&kTables[0]), codes, load<__m512i>(&kTables[64]));
+  const __m512i high = _mm512_permutex2var_epi8(load<__m512i>(&kTables[128]), codes, load<__m512i>(&kTables[192]));
   const __m512i with_signs = __m512i(Words(high) | (Words(codes) & 0x80808080));
   return Words(kPair ? _mm512_unpackhi_epi8(low, with_signs) : _mm512_unpacklo_epi8(low, with_signs));
 }

@@ -2,6 +2,7 @@
 //
 //   DotSums                          a running sum for each 32-bit lane, which wraps around
 //   dot_step(sums, codes, inputs)    adds each lane's four products of a code, below 32, and a signed byte
+//   dot_input(word)                  the same four signed bytes for every lane, as `inputs`
 //   dot_total<factor>(sums)          each lane's sum, times `factor`
 //   look_up_nibbles(table, nibbles)  table[nibble] in each byte
 //   load_quads(from, stride, words)  four words of each of kLanes rows; lane i comes from row i
@@ -16,36 +17,42 @@ namespace moe::cpu {
 using UnsignedShorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 
+#if defined(__AVXVNNI__) || defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kNarrowDots = false;
+using DotSums = Words;
+
+MOE_INLINE DotSums dot_step(DotSums sums, Words codes, Words inputs) {
+#if defined(__AVX512VNNI__)
+  return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
+#elif defined(__AVXVNNI__)
+  return Words(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(inputs)));
+#else
+  return Words(vdotq_s32(Ints(sums), int8x16_t(codes), int8x16_t(inputs)));
+#endif
+}
+
+template <int kFactor>
+MOE_INLINE Ints dot_total(DotSums sums) {
+  return Ints(sums * kFactor);
+}
+#else
 constexpr bool kNarrowDots = true;
 using DotSums = UnsignedShorts;
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#ifdef __AVX2__
 MOE_INLINE DotSums dot_step(DotSums sums, Words codes, Words inputs) {
   // Hidden, or GCC would reorder a chain of these additions, and spill the products.
   return DotSums(opaque(Words(sums + DotSums(dot_bytes(codes, inputs)))));
 }
-
-#define MOE_HAS_SHORT_DOTS
-// In each lane, the sum of two products of signed 16-bit values.
-MOE_INLINE Words dot_shorts(Words a, Words b) { return Words(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 
 template <int kFactor>
 MOE_INLINE Ints dot_total(DotSums sums) {
   return Ints(dot_shorts(Words(sums), Words{} + kFactor * 0x00010001u));
 }
 
-MOE_INLINE Words look_up_nibbles(const uint8_t (&table)[16], Words nibbles) {
-  return permute_bytes(Words(_mm256_broadcastsi128_si256(load<__m128i>(table))), nibbles);
-}
-
-MOE_INLINE void load_quads(const char* from, int64_t stride, Words (&words)[4]) {
-  __m256i rows[4];
-  MOE_UNROLL
-  for (int row = 0; row < 4; row++) {
-    rows[row] = _mm256_set_m128i(load<__m128i>(from + (row + 4) * stride), load<__m128i>(from + row * stride));
-  }
-  for_word_squares(rows, 0, [&](int word, Words found) __attribute__((always_inline)) { words[word] = found; });
-}
+#ifndef __AVX512F__
+#define MOE_HAS_SHORT_DOTS
+#endif
 #else
 MOE_INLINE DotSums dot_step(DotSums sums, Words codes, Words inputs) {
   const DotSums even = DotSums(Shorts(DotSums(inputs) << 8) >> 8), odd = DotSums(Shorts(inputs) >> 8);
@@ -56,21 +63,45 @@ template <int kFactor>
 MOE_INLINE Ints dot_total(DotSums sums) {
   return ((Ints(Words(sums) << 16) >> 16) + (Ints(sums) >> 16)) * kFactor;
 }
+#endif
+#endif
+
+#ifdef __ARM_FEATURE_DOTPROD
+struct FirstLane {
+  Words words;
+};
+
+MOE_INLINE FirstLane dot_input(const uint32_t* word) { return {load_first_lane(word)}; }
+MOE_INLINE DotSums dot_step(DotSums sums, Words codes, FirstLane input) {
+  return Words(vdotq_laneq_s32(Ints(sums), int8x16_t(codes), int8x16_t(input.words), 0));
+}
+#else
+MOE_INLINE Words dot_input(const uint32_t* word) { return Words{} + *word; }
+#endif
 
 MOE_INLINE Words look_up_nibbles(const uint8_t (&table)[16], Words nibbles) {
+#if defined(__AVX512F__)
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
+#elif defined(__AVX2__)
+  return permute_bytes(Words(_mm256_broadcastsi128_si256(load<__m128i>(table))), nibbles);
+#elif defined(__aarch64__)
+  return permute_bytes(load<Words>(table), nibbles);
+#else
   Bytes bytes = Bytes(nibbles);
   for (int i = 0; i < kVectorBytes; i++) bytes[i] = table[bytes[i]];
   return Words(bytes);
+#endif
 }
 
 MOE_INLINE void load_quads(const char* from, int64_t stride, Words (&words)[4]) {
-  Words rows[kLanes] = {}, columns[kLanes];
+#ifdef __AVX2__
+  decltype(load_every_fourth(from, stride)) rows[4];
   MOE_UNROLL
-  for (int row = 0; row < kLanes; row++) std::memcpy(rows + row, from + row * stride, 16);
-  load_transposed(reinterpret_cast<const char*>(rows), kVectorBytes, columns, 1);
-  MOE_UNROLL
-  for (int word = 0; word < 4; word++) words[word] = columns[word];
-}
+  for (int row = 0; row < 4; row++) rows[row] = load_every_fourth(from + row * stride, stride);
+  for_word_squares(rows, 0, [&](int word, Words found) __attribute__((always_inline)) { words[word] = found; });
+#else
+  load_transposed(from, stride, words, 1);
 #endif
+}
 
 }  // namespace moe::cpu

@@ -1,15 +1,9 @@
-// The primitives of simd/vector.h for any processor. Compilers turn them into 128-bit code, such as NEON or SSE2.
+// The primitives of simd/vector.h for any processor. Compilers turn them into 128-bit code, such as SSE2.
 #pragma once
 
 namespace moe::cpu {
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels read narrow values out of little-endian words");
-
-#ifdef __aarch64__
-constexpr int kRegisters = 32;
-#else
 constexpr int kRegisters = 16;
-#endif
 
 template <class Vector, class Lane>
 MOE_INLINE Vector from_lanes(Lane lane) {

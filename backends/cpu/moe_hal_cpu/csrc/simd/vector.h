@@ -6,6 +6,11 @@
 //   group_shorts(words)       every lane's low 16 bits, then every lane's high 16 bits
 //   widen_fp16<half>(words)   the first or second kLanes of a register's 16-bit floats;  store_fp16
 //   for_transposed            calls body(word, vector) for a square of 32-bit words; lane i comes from row i
+//
+// A set that multiplies words of two bf16 values defines MOE_HAS_BF16_PAIRS, and adds:
+//
+//   dot_pairs(a, b, sum)      sum + a.low * b.low + a.high * b.high, where `a` comes from broadcast_pair(word)
+//   e4m3_pairs<pair>(words)   the first or last two of each word's four FP8 codes, as bf16
 #pragma once
 
 #include <cstdint>
@@ -16,6 +21,8 @@
 #define MOE_UNROLL _Pragma("GCC unroll 32")
 
 namespace moe::cpu {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels read narrow values out of little-endian words");
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -48,6 +55,8 @@ MOE_INLINE void store(void* to, T value) {
 MOE_INLINE Words opaque(Words words) {
 #ifdef __AVX2__
   asm("" : "+v"(words));
+#elif defined(__aarch64__)
+  asm("" : "+w"(words));
 #endif
   return words;
 }
@@ -72,12 +81,20 @@ MOE_INLINE float sum_lanes(Floats values) {
   return sum;
 }
 
+// The bits of the bf16 that equals a positive FP8 code.
+constexpr uint16_t e4m3_as_bf16(int code) {
+  const int exponent = code >> 3, units = exponent ? (8 + code % 8) << (exponent - 1) : code;
+  return code == 127 ? 0x7FC0 : __builtin_bit_cast(uint32_t, units * 0x1p-9f) >> 16;
+}
+
 }  // namespace moe::cpu
 
 #if defined(__AVX512F__)
 #include "simd/avx512.h"
 #elif defined(__AVX2__)
 #include "simd/avx2.h"
+#elif defined(__aarch64__)
+#include "simd/neon.h"
 #else
 #include "simd/portable.h"
 #endif

@@ -86,7 +86,7 @@ struct BytePlanes {
         for (int v = 0; v < kWidth; v++) codes[v] = opaque(operand(step, v));
         MOE_UNROLL
         for (int line = 0; line < kHeight * kPlanes; line++) {
-          const Words input = inputs.word(line / kPlanes, kInputs + line % kPlanes * kSpanSteps + step);
+          const auto input = dot_input(inputs.at(line / kPlanes, kInputs + line % kPlanes * kSpanSteps + step));
           MOE_UNROLL
           for (int v = 0; v < kWidth; v++) sums[line][v] = dot_step(sums[line][v], codes[v], input);
         }
