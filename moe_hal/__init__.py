@@ -26,11 +26,12 @@ from moe_hal.options import Activation, Groups
 from moe_hal.replay import Recording, record_routes, replay_routes
 from moe_hal.weights import convert
 from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal.weights.lora import Lora
 from moe_hal.weights.quantize import quantize
 
 version1_pickles.register()
-for _result in (Alignment, MoEOutput, Permuted, Routing):  # So that an exported program which returns one can be saved.
-    _pytree._register_namedtuple(_result, serialized_type_name=f"moe_hal.{_result.__name__}")
+for _type in (Alignment, Lora, MoEOutput, Permuted, Routing):  # So that an exported program with one can be saved.
+    _pytree._register_namedtuple(_type, serialized_type_name=f"moe_hal.{_type.__name__}")
 
 __all__ = [
     "Activation",
@@ -41,6 +42,7 @@ __all__ = [
     "Fp8Weight",
     "Groups",
     "Int4Weight",
+    "Lora",
     "MoE",
     "MoEOutput",
     "Mxfp4Weight",

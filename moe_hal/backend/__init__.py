@@ -17,6 +17,7 @@ from moe_hal.errors import BackendUnavailableError
 from moe_hal.options import Activation, Groups
 from moe_hal.reference.kernels import SortedRoutes
 from moe_hal.reference.ranges import check_ids, check_offsets, check_slots, local_ids
+from moe_hal.weights.lora import Lora
 from moe_hal.weights.operand import Weight
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "ExpertWeights",
     "Groups",
     "Kernels",
+    "Lora",
     "PlannedKernel",
     "RouteOptions",
     "SortedRoutes",

@@ -9,6 +9,8 @@ from moe_hal.options import Activation, Groups
 from moe_hal.reference import formulas
 from moe_hal.reference.kernels import SortedRoutes
 from moe_hal.reference.ranges import check_ids
+from moe_hal.weights.lora import Lora, for_runs
+from moe_hal.weights.operand import Weight
 
 
 def fused_route(kernels: CompleteKernels, logits: Tensor, options: RouteOptions, weights: Tensor, ids: Tensor) -> None:
@@ -70,6 +72,40 @@ def fused_experts(
     kernels.combine_rows(rows, routes.slots, weights, out)
 
 
+def fused_lora_experts(
+    kernels: CompleteKernels,
+    x: Tensor,
+    experts: ExpertWeights,
+    lora13: Lora | None,
+    lora2: Lora | None,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor,
+    preactivation: Tensor | None,
+) -> None:
+    """`fused_experts` with an adapter on one weight or both. `preactivation` includes the first one's update.
+
+    A factor may have any float type. It, and the [N, r] rows between an adapter's two products, may be rounded to the
+    type of `x`, and never to 8 bits.
+    """
+    num_experts, projected, _ = experts.w13.shape
+    routes = empty_routes(ids, num_experts)
+    rows = empty((ids.numel(), x.shape[1]), x.dtype, x.device)
+    if preactivation is None:
+        preactivation = empty((ids.numel(), projected), x.dtype, x.device)
+
+    kernels.fused_permute(x, ids, expert_map, routes, rows)
+    kernels.grouped_gemm(rows, experts.w13, routes.offsets, experts.b13, False, preactivation)
+    if lora13 is not None:
+        _add_update(kernels, rows, lora13, routes.offsets, preactivation)
+    hidden = _activate(kernels, preactivation, experts.activation)
+    kernels.grouped_gemm(hidden, experts.w2, routes.offsets, experts.b2, False, rows)
+    if lora2 is not None:
+        _add_update(kernels, hidden, lora2, routes.offsets, rows)
+    kernels.combine_rows(rows, routes.slots, weights, out)
+
+
 def fused_activation_grad(
     kernels: CompleteKernels,
     preactivation: Tensor,
@@ -97,6 +133,29 @@ def empty_routes(ids: Tensor, num_experts: int) -> SortedRoutes:
         empty(shape, torch.int32, ids.device) for shape in ((ids.numel(),), (num_experts,), ids.shape)
     )
     return SortedRoutes(order, offsets, slots)
+
+
+def _add_update(kernels: CompleteKernels, rows: Tensor, lora: Lora, offsets: Tensor, out: Tensor) -> None:
+    """out += scale · rows · aᵀ · bᵀ, for each expert's run."""
+    if not (rows.numel() and out.numel() and len(offsets)):
+        return
+    a, b, offsets = for_runs(Lora(lora.a.detach(), lora.b.detach()), offsets, len(rows), rows.dtype)
+    reduced = empty((len(rows), a.shape[1]), formulas.sum_dtype(rows.dtype), rows.device)
+    update = empty(out.shape, out.dtype, out.device)
+    kernels.grouped_gemm(rows, Weight("dense", a), offsets, None, False, reduced)
+    kernels.grouped_gemm((reduced * lora.scale).to(rows.dtype), Weight("dense", b), offsets, None, False, update)
+    out += update
+
+
+def _activate(kernels: CompleteKernels, preactivation: Tensor, activation: Activation) -> Tensor:
+    """The hidden rows from backward's kernel. That is one launch, and torch's formulas are not batch-invariant."""
+    (count, projected), dtype, device = preactivation.shape, preactivation.dtype, preactivation.device
+    hidden = empty((count, projected // activation.projections), dtype, device)
+    ones = torch.ones(count, dtype=formulas.sum_dtype(dtype), device=device)
+    unused = empty(preactivation.shape, dtype, device), empty(ones.shape, ones.dtype, device)
+    any_grad = preactivation[:, : hidden.shape[1]]
+    kernels.fused_activation_grad(preactivation, any_grad, ones, activation, unused[0], hidden, unused[1])
+    return hidden
 
 
 def _top_places(kernels: CompleteKernels, values: Tensor, count: int) -> Tensor:

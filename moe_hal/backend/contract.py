@@ -40,7 +40,7 @@ BASIC_KERNELS = (
     "grouped_weight_grad",
     "aux_loss",
 )
-FUSED_KERNELS = ("fused_route", "fused_permute", "fused_experts", "fused_activation_grad")
+FUSED_KERNELS = ("fused_route", "fused_permute", "fused_experts", "fused_lora_experts", "fused_activation_grad")
 
 # The formats of this version of the contract. A plugin that lists them by this name is never handed a later one.
 FORMATS = ("dense", "fp8", "int4", "mxfp4")
@@ -116,6 +116,7 @@ class CompleteKernels:
     fused_route: Kernel
     fused_permute: Kernel
     fused_experts: Kernel
+    fused_lora_experts: Kernel
     fused_activation_grad: Kernel
 
 
@@ -126,10 +127,10 @@ class Kernels:
     The reference stands in for a missing basic kernel, and says so. A missing fused kernel is composed of basic ones.
 
     Attributes:
-        formats: The weight formats that `grouped_gemm` and `fused_experts` read. They are never handed another.
-        quantizes_activations: The formats for which those two round their input rows to 8 bits when
+        formats: The weight formats that `grouped_gemm` and the fused experts read. They are never handed another.
+        quantizes_activations: The formats for which those round their input rows to 8 bits when
             `Weight.quantize_activations` allows it. With any other format, that is always false.
-        activations: The activations that `fused_experts` and `fused_activation_grad` compute, each as its
+        activations: The activations that the fused experts and `fused_activation_grad` compute, each as its
             `Activation.name`: its kind, or `"gpt_oss_alpha_beta"` for gpt-oss's gate with another alpha or beta.
         dtypes: The float types that the backend serves.
         batch_invariant: Whether a token's result has the same bits whatever else is in the batch.
@@ -153,6 +154,7 @@ class Kernels:
     fused_experts: (
         Callable[[Tensor, ExpertWeights, Tensor, Tensor, Tensor | None, Tensor, Tensor | None], object] | None
     ) = None
+    fused_lora_experts: Kernel | None = None
     fused_activation_grad: Callable[[Tensor, Tensor, Tensor, Activation, Tensor, Tensor, Tensor], object] | None = None
 
     formats: tuple[str, ...] = ("dense",)

@@ -1,7 +1,7 @@
 """What `fused_experts` does, for an activation that is Python code."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from moe_hal.backend.selection import Device
 from moe_hal.ops.combine import combine
 from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.lora import update_in_steps
 from moe_hal.ops.permute import permute
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.lora import Lora
 
 
 def experts_in_steps(
@@ -25,6 +27,8 @@ def experts_in_steps(
     b2: Tensor | None = None,
     expert_map: Tensor | None = None,
     quantize_activations: bool = False,
+    lora13: Lora | None = None,
+    lora2: Lora | None = None,
     device: Device = None,
     after: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
@@ -32,12 +36,17 @@ def experts_in_steps(
     local = w13.shape[0]
     known = local if expert_map is None else expert_map.shape[0]
     rows, offsets, slots = permute(x, ids, known, expert_map=expert_map, device=device)
-    gemm = partial(grouped_gemm, offsets=offsets[:local], quantize_activations=quantize_activations, device=device)
-    rows = gemm(rows, w13, bias=b13)
+    ends = offsets[:local]
+
+    def gemm(rows: Tensor, weight: Any, bias: Tensor | None, name: str, lora: Lora | None) -> Tensor:
+        result = grouped_gemm(rows, weight, ends, bias=bias, quantize_activations=quantize_activations, device=device)
+        return result if lora is None else result + update_in_steps(name, rows, lora, weight.shape, ends, device)
+
+    rows = gemm(rows, w13, b13, "lora13", lora13)
     if isinstance(activation, nn.Module) and any(each.requires_grad for each in activation.parameters()):
         # Unused rows are zeros, where a slope may be infinite, and 0 · inf would reach the parameters' gradients.
         rows = torch.where(torch.arange(rows.shape[0], device=rows.device)[:, None] < offsets[-1], rows, 1)
-    rows = gemm(activation(rows).to(rows.dtype), w2, bias=b2)
+    rows = gemm(activation(rows).to(rows.dtype), w2, b2, "lora2", lora2)
     if after is not None:
         # Leaving out the last offset gives the unused rows after it a valid expert too.
         numbers = torch.arange(rows.shape[0], device=rows.device)

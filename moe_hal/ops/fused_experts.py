@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
@@ -12,6 +13,7 @@ from moe_hal.ops.activation_grad import ACTIVATION_AND_DEVICE, ACTIVATION_GRAD, 
 from moe_hal.ops.combine import COMBINE
 from moe_hal.ops.gather_rows import GATHER_ROWS, gather_values
 from moe_hal.ops.grouped_gemm import GROUPED_GEMM
+from moe_hal.ops.lora import NO_LORA, LoraInBackward, as_lora, lora_arguments, lora_flops, lora_schema
 from moe_hal.ops.op import Op, Values
 from moe_hal.ops.plans import Call, Output
 from moe_hal.ops.sort_routes import SORT_ROUTES
@@ -27,6 +29,7 @@ from moe_hal.ops.weight_grad import sum_runs, weight_grad
 from moe_hal.options import Activation
 from moe_hal.reference.formulas import sum_dtype
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.lora import Lora
 
 _ALPHA, _BETA = Activation.alpha, Activation.beta
 
@@ -43,6 +46,8 @@ def fused_experts(
     b2: Tensor | None = None,
     expert_map: Tensor | None = None,
     quantize_activations: bool = False,
+    lora13: Lora | None = None,
+    lora2: Lora | None = None,
     device: Device = None,
 ) -> Tensor:
     """Gives y[t] = Σ_k weights[t, k] · (w2_e · act(w13_e · x[t] + b13_e) + b2_e), where e = ids[t, k].
@@ -59,6 +64,8 @@ def fused_experts(
         expert_map: Global id to local id, or -1 for elsewhere. `ids` are then global, and the weights local.
         quantize_activations: Lets the backend round the input rows of each quantised weight's GEMM to 8 bits.
             Backward treats that rounding as the identity.
+        lora13: Makes `w13` act as w13 + scale · b · a. Its own products never get 8-bit rows.
+        lora2: Does the same for `w2`, at any rank.
     """
     if _is_any_autocast_enabled():
         x = checks.autocast("x", x)
@@ -80,8 +87,10 @@ def fused_experts(
             activation.beta,
             rounding,
         )
-    training = is_grad_enabled() and _any_requires_grad(x, up[0], down[0], weights, b13, b2)
-    result = FUSED_EXPERTS(x, weights, ids, expert_map, training, *up, *down, *rest)
+    first = NO_LORA if lora13 is None else lora_arguments("lora13", lora13)
+    second = NO_LORA if lora2 is None else lora_arguments("lora2", lora2)
+    training = is_grad_enabled() and _any_requires_grad(x, up[0], down[0], weights, b13, b2, *first[:2], *second[:2])
+    result = FUSED_EXPERTS(x, weights, ids, expert_map, training, *up, *down, *rest, *first, *second)
     return result[0] if type(result) is tuple else result  # type: ignore[no-any-return]
 
 
@@ -100,73 +109,122 @@ def _validate(x: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None
     chosen = checks.as_ids("ids", ids, "[T, K]", (tokens, None), x)
     factors = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x)
     out, preactivation = Output(x.shape, x.dtype), Output((ids.numel() if keep else 0, rows), x.dtype)
+    lora13 = as_lora("lora13", rest[19:22], w13.shape, (legend, "H"), x)
+    lora2 = as_lora("lora2", rest[22:25], w2.shape, ("H", "I"), x)
+    kernel, adapters = ("fused_lora_experts", (lora13, lora2)) if lora13 or lora2 else ("fused_experts", ())
     inputs = (
         x,
         ExpertWeights._make((w13, w2, b13, b2, activation)),
+        *adapters,
         factors,
         chosen,
         checks.as_expert_map(expert_map, x),
     )
     if keep:
-        return Call("fused_experts", (*inputs, out, preactivation), (out, preactivation))
-    return Call("fused_experts", (*inputs, out, None), (out,), unused=(preactivation,))
+        return Call(kernel, (*inputs, out, preactivation), (out, preactivation))
+    return Call(kernel, (*inputs, out, None), (out,), unused=(preactivation,))
 
 
 def _flops(x: Any, weights: Any, ids: Any, *rest: Any, out_shape: Any) -> int:
-    rows = out_shape[1][1]
-    return int(2 * ids[0] * ids[1] * x[1] * (rows + rows // Activation(rest[14]).projections))
+    routes, rows = ids[0] * ids[1], out_shape[1][1]
+    adapters = *rest[21:], *(None,) * 5  # Torch leaves out trailing defaults.
+    low_rank = lora_flops(routes, *adapters[:2]) + lora_flops(routes, *adapters[3:5])
+    return int(2 * routes * x[1] * (rows + rows // Activation(rest[14]).projections)) + low_rank
 
 
 def _save(given: Values, out: Tensor, preactivation: Tensor) -> dict[str, Any]:
-    reads_input = "w13" in given.wanted or not given.keep_preactivation
+    reads_input = given.wanted & {"w13", "lora13_a", "lora13_b"} or not given.keep_preactivation
     return vars(given) | {"x": given.x if reads_input else None, "preactivation": preactivation}
 
 
+class _Backward:
+    """Goes back through the second GEMM and then the first, so that only one [N, H] tensor is alive at a time."""
+
+    def __init__(self, kept: Values, dtype: torch.dtype) -> None:
+        self.kept, self.wanted, self.device = kept, kept.wanted, kept.device
+        self.order, self.offsets, self.slots = SORT_ROUTES(kept.ids, kept.expert_map, kept.w13.shape[0], kept.device)
+        self.lora13 = None if kept.lora13_a is None else LoraInBackward(kept, "lora13", self.offsets, dtype)
+        self.lora2 = None if kept.lora2_a is None else LoraInBackward(kept, "lora2", self.offsets, dtype)
+        self.found: dict[str, Tensor] = {}
+
+    def preactivation(self) -> Any:
+        """For a call that was traced with no gradient in view, as an exported program may be, and so kept none."""
+        kept = self.kept
+        rows, w13 = self._rows_of(kept.x), kept_weight(kept, "w13")
+        result = GROUPED_GEMM(rows, self.offsets, kept.b13, False, False, *w13, self.device, kept.quantize_activations)
+        return result if self.lora13 is None else result + self.lora13.update(rows)
+
+    def through_down(self, grad: Tensor, preactivation: Tensor) -> Any:
+        """Gives the pre-activation's gradient."""
+        kept, wanted, offsets, device, lora = self.kept, self.wanted, self.offsets, self.device, self.lora2
+        grad_rows = self._rows_of(grad)
+        row_weights = gather_values(kept.weights.to(sum_dtype(grad.dtype)), self.order, device)
+        grad_hidden = self._rows_grad(grad_rows, "w2")
+        if lora is not None:
+            reduced_grad = lora.reduce_grad(grad_rows)
+            grad_hidden += lora.rows_grad(reduced_grad)
+        activation = kept.kind, kept.clamp, kept.interleaved, device, kept.alpha, kept.beta
+        grad_preactivation, weighted_hidden, grad_row_weights = ACTIVATION_GRAD(
+            preactivation, grad_hidden, row_weights, *activation
+        )
+        del grad_hidden
+
+        if "weights" in wanted:
+            if kept.b2 is not None:
+                b2 = kept.b2.to(grad.dtype)[:, None], None, None, "dense", (0, 0, 1)
+                through_bias = GROUPED_GEMM(grad_rows, offsets, None, False, True, *b2, device, False)
+                grad_row_weights = grad_row_weights + through_bias[:, 0]
+            self.found["weights"] = gather_values(grad_row_weights, self.slots, device)
+        if "w2" in wanted:
+            self._weight_grad("w2", grad_rows, weighted_hidden)
+        if "b2" in wanted:
+            self.found["b2"] = sum_runs(grad_rows, row_weights, offsets, device, wide=True)
+        if lora is not None:
+            self.found |= lora.factor_grads(weighted_hidden, grad_rows, reduced_grad)
+        return grad_preactivation
+
+    def through_up(self, grad: Tensor) -> None:
+        wanted, device, lora = self.wanted, self.device, self.lora13
+        if lora is not None and (lora.wanted or "x" in wanted):
+            reduced_grad = lora.reduce_grad(grad)
+        if "x" in wanted:
+            self.found["x"] = COMBINE(self._rows_grad(grad, "w13"), self.slots, None, device)
+            if lora is not None:
+                self.found["x"] += COMBINE(lora.rows_grad(reduced_grad), self.slots, None, device)
+        if "w13" in wanted or (lora is not None and lora.wanted):
+            rows = self._rows_of(self.kept.x)
+            if "w13" in wanted:
+                self._weight_grad("w13", grad, rows)
+            if lora is not None and lora.wanted:
+                self.found |= lora.factor_grads(rows, grad, reduced_grad)
+        if "b13" in wanted:
+            self.found["b13"] = sum_runs(grad, None, self.offsets, device, wide=True)
+
+    def _rows_of(self, tokens: Tensor) -> Tensor:
+        rows: Tensor = GATHER_ROWS(tokens, self.order, self.kept.ids.shape[1], self.device)
+        return rows
+
+    def _rows_grad(self, grad: Tensor, name: str) -> Tensor:
+        weight = kept_weight(self.kept, name)
+        result: Tensor = GROUPED_GEMM(grad, self.offsets, None, True, False, *weight, self.device, False)
+        return result
+
+    def _weight_grad(self, name: str, grad: Tensor, rows: Tensor) -> None:
+        transposed = is_transposed(getattr(self.kept, name))
+        self.found[name] = weight_grad(grad, rows, self.offsets, self.device, transposed=transposed)
+
+
 def _backward(kept: Values, grad: Tensor) -> dict[str, Tensor]:
-    wanted, device, top_k = kept.wanted, kept.device, kept.ids.shape[1]
-    w13, w2 = kept_weight(kept, "w13"), kept_weight(kept, "w2")
-    order, offsets, slots = SORT_ROUTES(kept.ids, kept.expert_map, kept.w13.shape[0], device)
-    preactivation = kept.preactivation
-    if not kept.keep_preactivation:  # The call was traced with no gradient in view, as an exported program may be.
-        rows = GATHER_ROWS(kept.x, order, top_k, device)
-        preactivation = GROUPED_GEMM(rows, offsets, kept.b13, False, False, *w13, device, kept.quantize_activations)
-        del rows
-
-    grad_rows = GATHER_ROWS(grad, order, top_k, device)
-    row_weights = gather_values(kept.weights.to(sum_dtype(grad.dtype)), order, device)
-    activation = kept.kind, kept.clamp, kept.interleaved, device, kept.alpha, kept.beta
-    grad_preactivation, weighted_hidden, grad_row_weights = ACTIVATION_GRAD(
-        preactivation, GROUPED_GEMM(grad_rows, offsets, None, True, False, *w2, device, False), row_weights, *activation
-    )
-
-    found = {}
-    if "weights" in wanted:
-        if kept.b2 is not None:
-            b2 = kept.b2.to(grad.dtype)[:, None], None, None, "dense", (0, 0, 1)
-            through_bias = GROUPED_GEMM(grad_rows, offsets, None, False, True, *b2, device, False)
-            grad_row_weights = grad_row_weights + through_bias[:, 0]
-        found["weights"] = gather_values(grad_row_weights, slots, device)
-    if "w2" in wanted:
-        found["w2"] = weight_grad(grad_rows, weighted_hidden, offsets, device, transposed=is_transposed(kept.w2))
-    if "b2" in wanted:
-        found["b2"] = sum_runs(grad_rows, row_weights, offsets, device, wide=True)
-    del grad_rows, weighted_hidden  # So that only one [N, H] tensor is alive at a time.
-    if "x" in wanted:
-        rows = GROUPED_GEMM(grad_preactivation, offsets, None, True, False, *w13, device, False)
-        found["x"] = COMBINE(rows, slots, None, device)
-        del rows
-    if "w13" in wanted:
-        rows = GATHER_ROWS(kept.x, order, top_k, device)
-        found["w13"] = weight_grad(grad_preactivation, rows, offsets, device, transposed=is_transposed(kept.w13))
-    if "b13" in wanted:
-        found["b13"] = sum_runs(grad_preactivation, None, offsets, device, wide=True)
-    return found
+    backward = _Backward(kept, grad.dtype)
+    preactivation = kept.preactivation if kept.keep_preactivation else backward.preactivation()
+    backward.through_up(backward.through_down(grad, preactivation))
+    return backward.found
 
 
 FUSED_EXPERTS = Op(
     "fused_experts(Tensor x, Tensor weights, Tensor ids, Tensor? expert_map, bool keep_preactivation, "
     f"{weight_schema('w13')}, {weight_schema('w2')}, Tensor? b13, Tensor? b2, {ACTIVATION_AND_DEVICE}, "
-    "bool quantize_activations=False) -> (Tensor, Tensor)",
+    f"bool quantize_activations=False, {lora_schema('lora13')}, {lora_schema('lora2')}) -> (Tensor, Tensor)",
     _validate,
     _flops,
 )

@@ -63,7 +63,10 @@ def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Te
 
 
 def as_bias(name: str, bias: Tensor | None, legend: str, sizes: checks.Sizes, x: Tensor) -> Tensor | checks.Cast | None:
-    if bias is None:
-        return None
-    checks.check_floats(name, bias, legend, sizes, x)
-    return checks.Cast(name, bias, torch.float32) if bias.dtype == torch.float64 != x.dtype else bias
+    return None if bias is None else as_any_floats(name, bias, legend, sizes, x)
+
+
+def as_any_floats(name: str, tensor: Tensor, legend: str, sizes: checks.Sizes, x: Tensor) -> Tensor | checks.Cast:
+    """Kernels read every float type but float64 in place."""
+    checks.check_floats(name, tensor, legend, sizes, x)
+    return checks.Cast(name, tensor, torch.float32) if tensor.dtype == torch.float64 != x.dtype else tensor
