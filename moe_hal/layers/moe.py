@@ -164,18 +164,17 @@ class MoE(nn.Module):
         logits, weights, chosen = router(tokens, mask, ids)
         if self.record is not None:
             self.record(chosen.view(*x.shape[:-1], chosen.shape[1]))
-        if self.training and weights.requires_grad:
+        if not unseen and self.training and weights.requires_grad:
             weights = count_in_backward(weights, chosen, self.load)
         y: Tensor = experts(tokens, weights, chosen)
+        if unseen and not return_losses:
+            return y if len(shape) == 2 else alias(y, tuple(shape), x.stride())
         if self.training and y.requires_grad and not weights.requires_grad:  # Only the experts are being trained.
             y = count_in_backward(y, chosen, self.load)
         if self.shared is not None:
             # Expert 0 for every real token, and -1 for padding.
             y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
-        if not unseen:
-            y = _shaped_like(y, x)
-        elif len(shape) != 2:
-            y = alias(y, tuple(shape), x.stride())
+        y = _shaped_like(y, x)
         if return_losses:
             return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
         return y

@@ -19,6 +19,7 @@ from moe_hal.ops.route import RENORMALIZE_MUST_BE_GIVEN, check_routing, route
 from moe_hal.options import Groups
 from moe_hal.reference.formulas import sum_dtype
 from moe_hal.tracing import is_traced
+from moe_hal.weights.casts import undo_cast
 
 
 class Router(nn.Module):
@@ -149,10 +150,7 @@ class Router(nn.Module):
 
     def _widened(self, cast: Tensor) -> Tensor:
         """`cast` in fp32, with the bits that it lost wherever it has not been changed since."""
-        if self._uncast_bias is None or (uncast := self._uncast_bias[1]).is_meta:
-            return cast.float()
-        uncast = uncast.to(cast.device)
-        return torch.where(uncast.to(cast.dtype) == cast, uncast, cast.float())
+        return undo_cast(cast, self._uncast_bias[1] if self._uncast_bias else None, by_element=True).float()
 
     def _follow_weight(self) -> None:
         device = self.weight.device

@@ -1,5 +1,6 @@
 """Multiplying each expert's rows by its weight."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from moe_hal.backend.selection import Device
 from moe_hal.ops import checks
 from moe_hal.ops.op import Op, Values
-from moe_hal.ops.plans import Call, Output, StackOfOne
+from moe_hal.ops.plans import Call, Output, View
 from moe_hal.ops.weight_arguments import as_bias, as_weight, is_transposed, kept_weight, weight_arguments, weight_schema
 from moe_hal.ops.weight_grad import sum_runs, weight_grad
 from moe_hal.reference.formulas import sum_dtype
@@ -63,7 +64,7 @@ def _validate(rows: Tensor, offsets: Tensor, bias: Tensor | None, untransposed: 
     ends = checks.as_indices("offsets", offsets, "[E]", (experts,), rows)
     added = as_bias("bias", bias, "[E, out]", (experts, columns), rows)
     out = Output((count, columns), sum_dtype(rows.dtype) if wide else rows.dtype)
-    read = Weight._make(("dense", StackOfOne(data), *weight[2:])) if lone else weight
+    read = Weight._make(("dense", View(data, itemgetter(None)), *weight[2:])) if lone else weight
     return Call("grouped_gemm", (rows, read, ends, added, untransposed, out), (out,))
 
 

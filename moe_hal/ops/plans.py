@@ -41,10 +41,15 @@ class Output:
 
 
 @dataclass(frozen=True)
-class StackOfOne:
-    """Stands for `tensor[None]`. That has the same address, so a launcher never pays for the view."""
+class View:
+    """Stands for `make(tensor)`. That has the same address, so a launcher never pays for the view."""
 
     tensor: Tensor
+    make: Callable[[Tensor], Tensor]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.make(self.tensor).shape
 
 
 class Call(NamedTuple):
@@ -63,7 +68,7 @@ class Call(NamedTuple):
     unused: tuple[Output, ...] = ()
 
 
-_OPERAND_TYPES = Tensor, Cast, StackOfOne, Output
+_OPERAND_TYPES = Tensor, Cast, View, Output
 
 
 class _Operand(int):
@@ -104,7 +109,7 @@ class Plan:
             for number, leaf in enumerate(wanted)
             if isinstance(leaf, Cast) and not (leaf.tensor.dtype == leaf.dtype and leaf.tensor.is_contiguous())
         ]
-        self._stacked = [number for number, leaf in enumerate(wanted) if isinstance(leaf, StackOfOne)]
+        self._views = {number: leaf.make for number, leaf in enumerate(wanted) if isinstance(leaf, View)}
         self._allocators = [allocator(each.shape, each.dtype, given[0].device) for each in outputs]
         self._results = itemgetter(*(_place_of(result, wanted) for result in call.results))
         self.unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
@@ -156,7 +161,7 @@ class Plan:
         return self._results(operands)
 
     def _filled(self, operands: list[Tensor]) -> Any:
-        seen = [each[None] if number in self._stacked else each for number, each in enumerate(operands)]
+        seen = [self._views[number](each) if number in self._views else each for number, each in enumerate(operands)]
         return _mapped(lambda leaf: seen[leaf] if type(leaf) is _Operand else leaf, self._template)
 
 

@@ -1,5 +1,6 @@
 """A schema takes no named tuple, so a weight travels as five arguments: data, scale, zero points, format and blocks."""
 
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
 from moe_hal.ops import checks
+from moe_hal.ops.plans import View
 from moe_hal.weights.formats import FORMAT_TYPES, QuantizedWeight
 from moe_hal.weights.operand import Weight, WeightArguments, WeightForRoundedRows
 from moe_hal.weights.stored import StoredWeight
 
-_QUANTIZED = QuantizedWeight, StoredWeight
+_QUANTIZED = StoredWeight, QuantizedWeight  # A module is slow to fail an isinstance().
 _PARTS = "", "_scale", "_zeros", "_format", "_blocks"
 
 
@@ -56,10 +58,12 @@ def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Te
         raise type(error)(f"{name}: {error}") from None
     checks.check_shape(name, quantized.shape, legend, sizes)
     operand = quantized.operand()
-    same_tensors = operand.data is data and operand.scale is scale and operand.zeros is zeros
+    as_bytes = data.dtype is torch.uint8 and operand.data.dtype is not torch.uint8  # As a layer stores FP8.
+    same_tensors = (operand.data is data or as_bytes) and operand.scale is scale and operand.zeros is zeros
     if not same_tensors or (data.numel() and blocks[0] and blocks != operand[4:]):
         raise TypeError(f"{name} does not hold {format} in the form that this call was traced with")
-    return WeightForRoundedRows._make(operand) if rounding else operand
+    codes = View(data, methodcaller("view", operand.data.dtype)) if as_bytes else data
+    return (WeightForRoundedRows if rounding else Weight)._make((format, codes, *operand[2:]))
 
 
 def as_bias(name: str, bias: Tensor | None, legend: str, sizes: checks.Sizes, x: Tensor) -> Tensor | checks.Cast | None:

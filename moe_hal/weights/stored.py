@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from moe_hal.storage import is_plain
 from moe_hal.tracing import is_exporting, is_traced
 from moe_hal.weights.borrowing import stop_borrowing
+from moe_hal.weights.casts import undo_cast
 from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.freezing import requested_trainability
@@ -68,8 +70,12 @@ class StoredWeight(nn.Module):
 
     def arguments(self) -> WeightArguments:
         """`unwrap().arguments()`, for a forward, which has no time to make the object."""
-        parts = self._parts()
-        return self._type.arguments_of(*parts)
+        buffers: dict[str, Any] = self._buffers
+        scale = buffers["scale"]
+        if is_dynamo_compiling() or scale.dtype is not self._scale_type or not self._knows(buffers["layout"]):
+            parts = self._parts()
+            return self._type.arguments_of(*parts)
+        return self._type.arguments_of(buffers["codes"], scale, buffers["zeros"], self._blocks)
 
     def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Blocks]:
         buffers: dict[str, Any] = self._buffers
@@ -89,15 +95,10 @@ class StoredWeight(nn.Module):
         yield from super().named_modules(*arguments, **options)
 
     def _undo_cast(self, cast: Tensor) -> Tensor:
-        if not self._uncast_scale or self._uncast_scale[0].shape != cast.shape:
-            return cast
-        uncast = self._uncast_scale[0].to(cast.device)
-        if torch.compiler.is_compiling():
-            return torch.where((uncast.to(cast.dtype) == cast).all(), uncast, cast)
-        if not torch.equal(uncast.to(cast.dtype), cast):  # These are other scales.
-            return cast
-        self._buffers["scale"] = uncast
-        return uncast
+        scale = undo_cast(cast, self._uncast_scale[0] if self._uncast_scale else None, by_element=False)
+        if not torch.compiler.is_compiling():
+            self._buffers["scale"] = scale
+        return scale
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The [E, out, in] values, for a parameter."""
@@ -123,9 +124,13 @@ class StoredWeight(nn.Module):
         self.layout = torch.tensor(self._layout, device=self.device)
         self._layout_id, self._layout_changes = id(self.layout), self.layout._version
 
+    def _knows(self, layout: Tensor) -> bool:
+        """Whether this is the tensor that was last read, and unchanged. A tracer's stand-in is not."""
+        return id(layout) == self._layout_id and layout._version == self._layout_changes
+
     def _follow_layout(self, layout: Tensor) -> None:
         """Notices a load that went past `load_state_dict`, by writing into the buffers or swapping them."""
-        if (id(layout) == self._layout_id and layout._version == self._layout_changes) or not is_plain(layout):
+        if self._knows(layout) or not is_plain(layout):
             return
         try:
             self._describe(self._read_own())
@@ -139,8 +144,7 @@ class StoredWeight(nn.Module):
 
     def _follow_casts(self) -> None:
         """Scales of another type may have been put in. What is saved must say so, or it would not load."""
-        unchanged = id(self.layout) == self._layout_id and self.layout._version == self._layout_changes
-        if unchanged and layout_of(weight := self.unwrap()) != self._layout:
+        if self._knows(self.layout) and layout_of(weight := self.unwrap()) != self._layout:
             self._describe(weight)
             self._renew_layout()
 

@@ -95,7 +95,7 @@ class QuantizedWeight:
 
     @classmethod
     def arguments_of(cls, codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> WeightArguments:
-        """`from_parts(...).arguments()`, unchecked, since an op's plan has made the check."""
+        """`from_parts(...).arguments()`, unchecked, since an op's plan has made the check. Codes may stay uint8."""
         return codes, scale, zeros, cls.format, blocks
 
     @property

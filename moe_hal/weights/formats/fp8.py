@@ -70,7 +70,7 @@ class Fp8Weight(QuantizedWeight):
     def arguments_of(cls, codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> WeightArguments:
         if scale.ndim != 3:
             return cls.from_parts(codes, scale, zeros, blocks, check=False).arguments()
-        return codes.view(torch.float8_e4m3fn), scale, None, cls.format, blocks if blocks[0] else (0, 0, 1)
+        return codes, scale, None, cls.format, blocks if blocks[0] else (0, 0, 1)
 
     @property
     def blocks(self) -> Blocks:
