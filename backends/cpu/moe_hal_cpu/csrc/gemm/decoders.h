@@ -163,32 +163,19 @@ struct Mxfp4 : NibbleDecoder<Mxfp4> {
   }
 };
 
-// A quantised decoder for PairMath. Every code is exact in bf16.
-template <class Single>
-struct InPairs;
+template <class Math>
+struct Fp8Pairs;
 
 #ifdef MOE_HAS_BF16_PAIRS
-template <class Single>
-struct InPairs : Decoder<4> {
-  static constexpr bool kHasZeros = Single::kHasZeros;
-
-  template <int kStep>
-  MOE_INLINE static Words step(Words raw, Floats zero) {
-    return Single::template step<2 * kStep>(raw, zero) >> 16 | Single::template step<2 * kStep + 1>(raw, zero);
-  }
-};
-
+// Every code is exact in bf16.
 template <>
-struct InPairs<Fp8> : Decoder<2> {
+struct Fp8Pairs<PairMath> : Decoder<2> {
   template <int kStep>
   MOE_INLINE static Words step(Words raw, Floats) {
     return e4m3_pairs<kStep>(raw);
   }
 };
 #endif
-
-template <class Math, class Single>
-using DecoderFor = std::conditional_t<Math::kValues == 2, InPairs<Single>, Single>;
 
 // Calls body(decoder) with the decoder for dense weights, which have the type of the input rows.
 template <class Math, class Body>
@@ -216,6 +203,17 @@ MOE_INLINE auto with_code_decoder(Format format, bool has_zeros, Body body) {
       break;
   }
   std::abort();
+}
+
+// The same for Math's operands. FP8 is all that PairMath meets, since integers multiply bf16 rows by 4-bit codes.
+template <class Math, class Body>
+MOE_INLINE auto with_code_decoder_for(Format format, bool has_zeros, Body body) {
+  if constexpr (Math::kValues == 2) {
+    if (format != Format::kFp8) std::abort();
+    return body(Fp8Pairs<Math>{});
+  } else {
+    return with_code_decoder(format, has_zeros, body);
+  }
 }
 
 template <class Body, int... kIndices>

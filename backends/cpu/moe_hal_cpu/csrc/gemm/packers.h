@@ -24,11 +24,11 @@ struct WordPacker {
 
   // As many as leave twelve registers for decoding.
   static constexpr int interleaved_segments(int rows) {
-    const int fitting = (kRegisters == 32 ? 16 : 4) / (rows * kCodeVectors);
+    const int fitting = (kLanes == 16 ? 16 : 4) / (rows * kCodeVectors);
     return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
   }
-  // With more rows, one word is work enough, and much quicker to compile.
-  static constexpr int unrolled_steps(int rows) { return rows > 2 ? Codes::kSteps : kChunkSteps; }
+  // With more rows or narrow vectors, one word is work enough, and much quicker to compile.
+  static constexpr int unrolled_steps(int rows) { return rows > 2 || kLanes == 4 ? Codes::kSteps : kChunkSteps; }
 
   MOE_INLINE static void pack(const char* from, int64_t stride, Words* to) {
     load_transposed(from, stride, to, kCodeVectors);

@@ -63,7 +63,7 @@ class PanelGemm {
     if (matrix_.quantized() && matrix_.sums_down_columns) return run_dealt();
     if (!can_read_words<Math>(matrix_)) return run_gathered();
     if (matrix_.quantized()) {
-      return with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
+      return with_code_decoder_for<Math>(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
     }
     with_dense_decoder<Math>(matrix_.data.dtype, [&](auto codes) { run_dense(codes); });
   }
@@ -77,9 +77,8 @@ class PanelGemm {
   // Prefetches compete with the loads that pack a panel. With many rows, there is time for them all while multiplying.
   Prefetcher& while_packing() { return rows_ < kManyRows ? prefetcher_ : idle_; }
 
-  template <class Single>
-  void run_quantized(Single) {
-    using Codes = DecoderFor<Math, Single>;
+  template <class Codes>
+  void run_quantized(Codes) {
     const int64_t ticks = transposing_ticks(4 * kBlockSteps / Codes::kSteps) + kBlockChunks;
     for_blocks<kBlockDepth>(ticks, [&](Range tile, Range depth, DepthBlock block) {
       transpose<Plain, Codes>(tile, depth, space_.spare);

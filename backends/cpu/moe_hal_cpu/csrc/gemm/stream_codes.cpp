@@ -33,9 +33,8 @@ Kernels kernels_for(const Matrix& matrix, int segment_chunks) {
   if (matrix.data.dtype == DType::kFloat16) return kernels_of<Math, Fp16>(segment_chunks);
   if (matrix.data.dtype == DType::kBfloat16) return kernels_of<Math, Bf16>(segment_chunks);
 #endif
-  return with_code_decoder(matrix.format, matrix.zeros.data, [&](auto single) {
-    return kernels_of<Math, DecoderFor<Math, decltype(single)>>(segment_chunks);
-  });
+  return with_code_decoder_for<Math>(matrix.format, matrix.zeros.data,
+                                     [&](auto codes) { return kernels_of<Math, decltype(codes)>(segment_chunks); });
 }
 
 }  // namespace

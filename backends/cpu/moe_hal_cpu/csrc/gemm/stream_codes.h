@@ -14,7 +14,7 @@ namespace moe::cpu {
 #ifdef MOE_PACKS_FP16
 constexpr int kPassRows = kTileRows, kMostCodeRows = 2 * kPassRows;
 #else
-constexpr int kPassRows = kRegisters / 4, kMostCodeRows = kPassRows;
+constexpr int kPassRows = kLanes == 16 ? 8 : 4, kMostCodeRows = kPassRows;
 #endif
 
 // Whether this is the quickest kernel, given that `can_read_words(matrix)`.

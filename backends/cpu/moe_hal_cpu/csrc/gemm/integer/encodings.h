@@ -8,6 +8,7 @@
 //   Tile<rows, vectors>                 a segment's sums: `add` each span, then take each `total`
 #pragma once
 
+#include "gemm/integer/matrix_tiles.h"
 #include "gemm/integer/spans.h"
 
 namespace moe::cpu {
@@ -186,9 +187,16 @@ struct WinogradShorts {
     MOE_INLINE Ints total(int row, int v) const { return Ints(sums[row][v]); }
   };
 };
-using ManyRowShorts = WinogradShorts;
+#endif
+
+// The encoding that gives the sums of `Planes` most quickly from a panel.
+template <class Planes>
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+using ForManyRows = MatrixTiles<Planes>;
+#elif defined(MOE_HAS_SHORT_DOTS)
+using ForManyRows = std::conditional_t<Planes::kBits == 16, WinogradShorts, Planes>;
 #else
-using ManyRowShorts = BytePlanes<2>;
+using ForManyRows = Planes;
 #endif
 
 // With 8 bits and long groups, a segment is as long as its sums can hold.
@@ -200,8 +208,11 @@ constexpr int most_streamed_rows(int bits) { return (kRegisters == 32 ? 64 : 32)
 // Calls body(encoding) with the quickest one for this many rows.
 template <class Body>
 MOE_INLINE void with_encoding(int bits, int rows, const Matrix& matrix, Body body) {
-  if (bits == 8) return 1 << group_shift(matrix) < LongBytes::kSpans ? body(BytePlanes<1>{}) : body(LongBytes{});
-  rows <= most_streamed_rows(bits) ? body(BytePlanes<2>{}) : body(ManyRowShorts{});
+  const auto by_rows = [&](auto planes) {
+    rows <= most_streamed_rows(bits) ? body(planes) : body(ForManyRows<decltype(planes)>{});
+  };
+  if (bits == 16) return by_rows(BytePlanes<2>{});
+  1 << group_shift(matrix) < LongBytes::kSpans ? by_rows(BytePlanes<1>{}) : by_rows(LongBytes{});
 }
 
 }  // namespace moe::cpu

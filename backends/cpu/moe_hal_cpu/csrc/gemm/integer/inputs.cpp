@@ -148,6 +148,10 @@ template bool round_row<LongBytes>(const RoundedRows&, int, Line, Line, const Ma
 template bool round_row<BytePlanes<2>>(const RoundedRows&, int, Line, Line, const Matrix&);
 #ifdef MOE_HAS_SHORT_DOTS
 template bool round_row<WinogradShorts>(const RoundedRows&, int, Line, Line, const Matrix&);
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+template bool round_row<MatrixTiles<BytePlanes<1>>>(const RoundedRows&, int, Line, Line, const Matrix&);
+template bool round_row<MatrixTiles<LongBytes>>(const RoundedRows&, int, Line, Line, const Matrix&);
+template bool round_row<MatrixTiles<BytePlanes<2>>>(const RoundedRows&, int, Line, Line, const Matrix&);
 #endif
 
 }  // namespace moe::cpu

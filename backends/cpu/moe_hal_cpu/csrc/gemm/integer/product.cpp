@@ -9,7 +9,7 @@ namespace moe::cpu {
 namespace {
 
 struct IntegerWorkspace {
-  Words panel[kPanelSpans * ManyRowShorts::kOperands * kTileVectors];
+  Words panel[kPanelSpans * ForManyRows<BytePlanes<2>>::kOperands * kTileVectors];
   GroupScales groups;
   alignas(kCacheLine) int32_t wide_counts[kMostBlockRows];
 
@@ -58,11 +58,11 @@ class IntegerGemm {
   }
 
  private:
-  static constexpr bool kStreams = Encoding::kOperands == kSpanSteps;
+  using Planes = BytePlanes<Encoding::kBits / 8, Encoding::kSpans>;
+  static constexpr bool kStreams = std::is_same_v<Encoding, Planes>;
   static constexpr int kMostStreamed = most_streamed_rows(Encoding::kBits);
   // Rows that would be streamed need a panel only for a ragged or gapped tile.
-  static constexpr int kPanelRows =
-      Encoding::kBits == 8 || std::is_same_v<Encoding, ManyRowShorts> ? Encoding::kRows : 1;
+  static constexpr int kPanelRows = std::is_same_v<Encoding, ForManyRows<Planes>> ? Encoding::kRows : 1;
 
   template <class Codes, bool kZeros>
   void choose_kernels() {

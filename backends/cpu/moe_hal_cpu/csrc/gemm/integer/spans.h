@@ -6,6 +6,7 @@
 //
 //   inputs.h         rounds the input rows, to 16 bits or to 8
 //   encodings.h      the ways to multiply a span
+//   matrix_tiles.h   one more, for Arm's matrix instruction
 //   microkernels.h   a few rows times streamed codes, and many rows times a panel
 //   in_floats.h      what 16 bits cannot hold closely enough
 //   product.h        divides the work among them
