@@ -14,6 +14,7 @@ import subprocess
 import threading
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from moe_hal.backend.contract import BASIC_KERNELS, FUSED_KERNELS
 from moe_hal.native import DTYPE_CODES
@@ -58,11 +59,11 @@ class Bridge:
     The caller gets the results of the first of `hosts`. Any other that gives different bits is dropped from the list.
     """
 
-    def __init__(self):
-        self.hosts = []
+    def __init__(self, hosts):
+        self.hosts = hosts
         self._one_call = threading.Lock()
         self.moe_spin = lambda *_: 0
-        for kernel in BASIC_KERNELS + FUSED_KERNELS:
+        for kernel in filter(hosts[0].exports, BASIC_KERNELS + FUSED_KERNELS):
             setattr(self, f"moe_{kernel}", self._function(kernel))
 
     def __getitem__(self, name):
@@ -99,7 +100,7 @@ class Bridge:
 
 
 class Host:
-    """One build's process. `command` starts host.cpp on it."""
+    """One build's process. `command` starts host.cpp, and ends in the library."""
 
     def __init__(self, name, command):
         self.name, self._command = name, command
@@ -107,6 +108,9 @@ class Host:
         os.ftruncate(self._descriptor, SLOTS * SLOT_BYTES)
         self._memory = mmap.mmap(self._descriptor, 0)
         self._process = None
+
+    def exports(self, kernel):
+        return f"moe_{kernel}\0".encode() in Path(self._command[-1]).read_bytes()
 
     def close(self):
         if self._process is not None:

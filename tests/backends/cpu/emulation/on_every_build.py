@@ -50,7 +50,8 @@ class EveryBuild:
 
 
 def main(commands, report):
-    bridge, hosts = Bridge(), [Host(name, command) for name, command in json.loads(commands).items()]
+    hosts = [Host(name, command) for name, command in json.loads(commands).items()]
+    bridge = Bridge(hosts)
     plugin, pytest_main = EveryBuild(bridge, hosts), pytest.main
 
     def with_plugin(arguments, plugins=()):
