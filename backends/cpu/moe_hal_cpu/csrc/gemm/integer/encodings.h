@@ -136,14 +136,8 @@ struct WinogradShorts {
     Words shared = {};
     MOE_UNROLL
     for (int step = 0; step < kSpanSteps; step++) {
-      Words even, odd;
-      if constexpr (std::is_same_v<Codes, Int4Bytes>) {
-        const UnsignedShorts word = UnsignedShorts(codes.raw[step / 2]);
-        even = Words(word >> step % 2 * 4 & 0xF), odd = Words(step % 2 ? word >> 12 : word >> 8 & 0xF);
-      } else {
-        const UnsignedShorts bytes = UnsignedShorts(codes.step(step));
-        even = Words(bytes & 0xFF), odd = Words(bytes >> 8);
-      }
+      // A multiplication takes the odd bytes, since on Zen 1 shifts and stores wait for one pipe.
+      const Words bytes = codes.step(step), even = bytes & 0x00FF00FF, odd = dot_bytes(bytes, Words{} + 0x01000100);
       operands[2 * step * kTileVectors] = even, operands[(2 * step + 1) * kTileVectors] = odd;
       shared = opaque(shared - dot_shorts(even, odd));
     }
