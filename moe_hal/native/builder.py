@@ -40,6 +40,7 @@ class Recipe:
         flags: For compiling. They must name the target in full: never `-march=native`.
         link_flags: For linking.
         sources: The files to compile, relative to `directory`. Left out, they are all of its `.cpp` files.
+        precompiled: A slow header that every source may begin with. It is parsed once, as GCC and Clang can.
         remedy: What to do if the compiler is missing or fails.
     """
 
@@ -49,6 +50,7 @@ class Recipe:
     flags: tuple[str, ...]
     link_flags: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
+    precompiled: str = ""
     remedy: str
 
 
@@ -116,15 +118,20 @@ def _compile(recipe: Recipe, folder: Path, compiler: str) -> Path:
     _say(f"compiling the {recipe.name} kernels with {recipe.compiler[0]}, once, into {folder}")
     started = time.monotonic()
     sources = [recipe.directory / name for name in recipe.sources] or sorted(recipe.directory.rglob("*.cpp"))
-    includes = (f"-I{recipe.directory}", f"-I{INCLUDE_DIRECTORY}")
+    flags = (*recipe.flags, f"-I{recipe.directory}", f"-I{INCLUDE_DIRECTORY}")
     for abandoned in folder.glob("building-*"):  # We hold the lock, so these were left by killed builds.
         shutil.rmtree(abandoned, ignore_errors=True)
     # Inside the cache, so that the rename is atomic.
     with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
+        if recipe.precompiled:
+            header = Path(work) / "precompiled.h"
+            header.write_text(f'#include "{recipe.precompiled}"\n')
+            _run(recipe, *flags, "-x", "c++-header", str(header), "-o", f"{header}.gch")
+            flags = ("-include", str(header), *flags)
 
         def compile_one(number: int) -> str:
             output = f"{work}/{number}.o"
-            _run(recipe, *recipe.flags, *includes, "-c", str(sources[number]), "-o", output)
+            _run(recipe, *flags, "-c", str(sources[number]), "-o", output)
             return output
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:

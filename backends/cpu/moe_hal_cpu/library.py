@@ -38,6 +38,7 @@ def recipe(instruction_set: str) -> Recipe:
         directory=Path(__file__).parent / "csrc",
         compiler=tuple(shlex.split(os.environ.get("CXX") or "c++")),
         flags=(*_FLAGS, *instruction_sets.SETS[instruction_set].flags),
+        precompiled="gemm/matrix.h",
         remedy="install g++ or clang++ (set CXX if it is not `c++`), or run `moe-hal build` where there is one",
     )
 

@@ -83,7 +83,7 @@ def _build_with_simde(name, folder):
     # Through the environment, since a temporary folder among the flags would never meet the cache.
     with mock.patch.dict(os.environ, CPLUS_INCLUDE_PATH=os.pathsep.join(map(str, (folder, HERE, SIMDE)))):
         _precompile(base.compiler + base.flags, folder)
-        return build(dataclasses.replace(base, name=f"cpu-{name}-simde", flags=flags))
+        return build(dataclasses.replace(base, name=f"cpu-{name}-simde", flags=flags, precompiled=""))
 
 
 @cache
