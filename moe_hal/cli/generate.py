@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import torch
@@ -34,6 +35,7 @@ class Quantization(str, Enum):
 def generate(
     prompt: Annotated[str, typer.Option(help="What to ask.")],
     model: ModelOption = DEFAULT_MODEL,
+    adapter: Annotated[str | None, typer.Option(help="A PEFT adapter's folder, or its name on the Hub.")] = None,
     device: DeviceOption = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Left out, the checkpoint's own.")] = None,
     quantize: Annotated[Quantization | None, typer.Option(help="Quantise the experts after loading.")] = None,
@@ -58,13 +60,17 @@ def generate(
         fail("--group-size and --zero-points need --quantize")
     recipe = {"format": quantize.value, "group_size": group_size, "zero_points": zero_points} if quantize else None
     split = _split(ep, tp)
+    if adapter is not None and split is not None:
+        fail("--adapter runs in one process; merge it into the model to use --ep or --tp")
     require_transformers("moe-hal generate")
+    if adapter is not None and find_spec("peft") is None:
+        fail("--adapter needs PEFT; install it with: pip install 'moe-hal[peft]'")
     # Imported here, since transformers is optional and takes seconds to import.
     from transformers import TextStreamer
 
     from moe_hal.integrations.transformers import expert_bytes, register
     from moe_hal.integrations.transformers.checkpoints import quantization_settings
-    from moe_hal.integrations.transformers.command_line import check_model, load_model
+    from moe_hal.integrations.transformers.command_line import check_adapter, check_model, load_adapter, load_model
     from moe_hal.integrations.transformers.generation import timed_generate
 
     with reporting_errors(), _joined(device, split) as place:
@@ -72,7 +78,11 @@ def generate(
         register(device, quantize_activations=quantize_activations)
         if quantize_activations and not recipe and not quantization_settings(check_model(model)):
             fail("--quantize-activations applies to quantised experts; add --quantize int4")
+        if adapter is not None:
+            check_adapter(adapter)
         network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, place, recipe, split)
+        if adapter is not None:
+            load_adapter(network, adapter)
         ids = _encode(tokenizer, prompt, chat)
         if not ids:
             fail(f"the tokenizer of {model!r} gives no tokens for this prompt; check that its files are there")

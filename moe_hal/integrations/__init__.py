@@ -1,1 +1,1 @@
-"""Bridges to other libraries. Importing one imports its library; importing moe_hal does not."""
+"""Bridges to other libraries. Importing moe_hal imports none of those."""

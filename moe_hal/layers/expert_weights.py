@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
 from moe_hal.layers import weight_loading
-from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_no_adapters, check_replaceable, replace_weights
+from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_replaceable, replace_weights
 from moe_hal.ops.checks import check_shape
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.options import Activation
 from moe_hal.weights.borrowing import copy_or_borrow, note_alias, stop_borrowing
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.lora import Lora
 from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, unwrap
 
@@ -75,7 +76,6 @@ class ExpertWeights(nn.Module):
         if self._is_quantized():
             raise ValueError("these experts are quantised already; to round them again, call dequantize() first")
         self._check_replaceable()
-        check_no_adapters(self._slots())
         self._hold(
             {n: quantize(self.local(n), format, group_size=group_size, zero_points=zero_points) for n in WEIGHTS}
         )
@@ -108,8 +108,6 @@ class ExpertWeights(nn.Module):
             if weight.device.type == "meta" and getattr(self, name).device.type != "meta":
                 raise ValueError(f"{name} is on the meta device, so it has no values to take")
         self._check_replaceable()
-        if not (isinstance(w13, Tensor) and isinstance(w2, Tensor)):
-            check_no_adapters(self._slots())
         parts = self._choose_parts(weights)
         self._hold({name: _kept(self._placed(name, part), weights[name]) for name, part in parts.items()})
         return self
@@ -132,6 +130,8 @@ class ExpertWeights(nn.Module):
         ids: Tensor,
         b13: Tensor | None,
         b2: Tensor | None,
+        lora13: Lora | None,
+        lora2: Lora | None,
         expert_map: Tensor | None = None,
     ) -> Tensor:
         """In one fused call, unless the activation is Python code."""
@@ -148,6 +148,8 @@ class ExpertWeights(nn.Module):
             b2=b2,
             expert_map=expert_map,
             quantize_activations=self.quantize_activations,
+            lora13=lora13,
+            lora2=lora2,
             device=self.backend,
         )
         return y

@@ -15,6 +15,7 @@ from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot
 from moe_hal.ops.checks import check_count
 from moe_hal.options import Activation, as_activation
+from moe_hal.weights.lora import Lora
 
 
 class Experts(ExpertWeights):
@@ -48,8 +49,10 @@ class Experts(ExpertWeights):
             self.custom_gate = CustomGate(activation, self.intermediate_size, self.w2)
         self.reset_parameters()
 
-    def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        return self._run(x, member(self, "w13"), member(self, "w2"), weights, ids, self.b13, self.b2)
+    def forward(
+        self, x: Tensor, weights: Tensor, ids: Tensor, *, lora13: Lora | None = None, lora2: Lora | None = None
+    ) -> Tensor:
+        return self._run(x, member(self, "w13"), member(self, "w2"), weights, ids, self.b13, self.b2, lora13, lora2)
 
     def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
         check_shares(self, state_dict, prefix)

@@ -1,7 +1,5 @@
 """Changes the form of expert weights, in moe_hal's layers and in other libraries' modules: all of them, or none."""
 
-import gc
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -9,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from moe_hal.layers.parents import instances_of, stop_ddp_around
+from moe_hal.layers.parents import stop_ddp_around
 from moe_hal.layers.replaced import retire
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import StoredWeight, replace_weight
@@ -76,23 +74,6 @@ def check_replaceable(slot: WeightSlot, label: str) -> None:
     offloaded = getattr(getattr(module, "_hf_hook", None), "offload", False)
     if offloaded or not (type(parameter) is nn.Parameter or slot.takes_subclasses):
         raise ValueError(f"{label} is offloaded or sharded, so its form cannot change; change it before doing that")
-
-
-def check_no_adapters(slots: Mapping[str, WeightSlot]) -> None:
-    """PEFT adapts a parameter from a wrapper around its module, and leaves no trace in the module itself."""
-    if _adapted(slots):
-        gc.collect()  # The wrapper may be one that the program has dropped.
-        if label := _adapted(slots):
-            raise ValueError(f"{label} has a PEFT adapter, which needs floats; call merge_and_unload() first")
-
-
-def _adapted(slots: Mapping[str, WeightSlot]) -> str | None:
-    kind = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None)
-    if kind is None:
-        return None
-    wrappers = [found for found in instances_of(kind) if "parameter_name" in vars(found)]
-    adapted = {(wrapper.get_base_layer(), wrapper.parameter_name) for wrapper in wrappers}
-    return next((label for label, slot in slots.items() if (slot.module, slot.name) in adapted), None)
 
 
 def tied_groups(slots: Iterable[_Slot]) -> list[tuple[_Slot, ...]]:

@@ -1,6 +1,7 @@
 """One rank's share of a layer's experts."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from moe_hal.parallel.saved_copies import check_no_lost_writes, forget_writes, n
 from moe_hal.parallel.tokens import TokenCheck
 from moe_hal.parallel.wrappers import Unwrappable, check_not_exporting
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.lora import Lora
 from moe_hal.weights.stored import StoredWeight
 from moe_hal.weights.stored_form import entries_of, read_stored
 
@@ -66,23 +68,42 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         self.register_load_state_dict_post_hook(_follow_weights)  # type: ignore[no-untyped-call]
         self.train(whole.training)
 
-    def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, weights: Tensor, ids: Tensor, *, lora13: Lora | None = None, lora2: Lora | None = None
+    ) -> Tensor:
+        """The adapters are those of the whole layer, and the same on every rank."""
         check_not_exporting()
         checks.check_floats("x", x, "[T, H]", (None, self.hidden_size))
         ids = checks.as_ids("ids", ids, "[T, K]", (x.shape[0], None), x).value()
         weights = checks.as_wide_floats("weights", weights, "[T, K]", ids.shape, x).value()
         x = checks.autocast("x", x)  # Before it travels.
+        run_own = partial(self._run_own, self._own_lora("w13", lora13), self._own_lora("w2", lora2))
         if self.dispatch is not None:
             assert self.expert_map is not None
-            return dispatch_and_combine(
-                self.dispatch, self._run_own, self.expert_map, self.number_tensor, x, weights, ids
-            )
+            return dispatch_and_combine(self.dispatch, run_own, self.expert_map, self.number_tensor, x, weights, ids)
         group, ids = self.ranks.group, self.check_tokens(x, weights, ids)
-        return sum_parts(self._run_own(used_in_parts(x, group), used_in_parts(weights, group), ids), group)
+        return sum_parts(run_own(used_in_parts(x, group), used_in_parts(weights, group), ids), group)
 
-    def _run_own(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def _run_own(self, lora13: Lora | None, lora2: Lora | None, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         b13, b2 = self._own_biases()
-        return self._run(x, self.local("w13"), self.local("w2"), weights, ids, b13, b2, self.expert_map)
+        return self._run(x, self.local("w13"), self.local("w2"), weights, ids, b13, b2, lora13, lora2, self.expert_map)
+
+    def _own_lora(self, name: str, lora: Lora | None) -> Lora | None:
+        if lora is None:
+            return None
+        (a, b, scale), (experts, rows, columns) = lora, self._whole_shape(name)
+        checks.check_shape(f"the adapter's a for {name}", a.shape, "[E, r, in]", (experts, a.shape[1], columns))
+        checks.check_shape(f"the adapter's b for {name}", b.shape, "[E, out, r]", (experts, rows, a.shape[1]))
+        if self.dispatch is None:  # Otherwise `sum_gradients` adds the ranks' parts, as for any whole parameter.
+            a, b = used_in_parts(a, self.ranks.group), used_in_parts(b, self.ranks.group)
+        cut, rank = self.cut.b13, self.ranks.rank
+        if not self.splits_width:
+            first = sum(cut.sizes[:rank])
+            return Lora(a.narrow(0, first, cut.sizes[rank]), b.narrow(0, first, cut.sizes[rank]), scale)
+        if name == "w13":
+            return Lora(a, cut.part(b, rank), scale)
+        widths = tuple(size * cut.runs // self.activation.projections for size in cut.sizes)
+        return Lora(Cut(2, widths).part(a, rank), b, scale)
 
     def local(self, name: str) -> Any:
         held = super().local(name)

@@ -2,11 +2,12 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from moe_hal.layers.expert_weights import WEIGHTS
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.moe import MoE
 from moe_hal.layers.replaced import retire_module
@@ -59,17 +60,17 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
     # By id, so that each layer's whole experts are freed before the next are cut.
     users_of_experts: dict[int, list[MoE]] = {}
     for layer in layers.values():
-        users_of_experts.setdefault(id(layer.experts), []).append(layer)
+        users_of_experts.setdefault(id(_experts_of(layer)), []).append(layer)
     for users in users_of_experts.values():
         _check_fits(plan, users, mesh.size(-1))
     _check_untied(model, users_of_experts.keys())
 
     groups = tuple(str(group.group_name) for group in mesh.get_all_groups())
     for number, users in enumerate(users_of_experts.values()):
-        experts = ShardedExperts(users[0].experts, mesh, plan, router_in(users[0].router).top_k, number)
-        retire_module(users[0].experts, experts)
+        experts = ShardedExperts(_experts_of(users[0]), mesh, plan, router_in(users[0].router).top_k, number)
+        retire_module(_experts_of(users[0]), experts)
         for layer in users:
-            layer.register_module("experts", experts)
+            layer.set_submodule(_path_of_experts(layer), experts)
             layer.token_groups = groups if isinstance(plan, AllToAll) else groups[:-1]
             layer.register_forward_pre_hook(check_none_inside)
             watch(layer)
@@ -78,6 +79,18 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
                     router.register_forward_pre_hook(_StaticRoutesCheck(plan.static_tokens))
     watch(model)
     return model
+
+
+def _path_of_experts(layer: MoE) -> str:
+    """It leads through PEFT's wrappers for the two weights, which pass their adapters to whatever they hold."""
+    path = "experts"
+    while vars(layer.get_submodule(path)).get("parameter_name") in WEIGHTS:
+        path += ".base_layer"
+    return path
+
+
+def _experts_of(layer: MoE) -> Any:
+    return layer.get_submodule(_path_of_experts(layer))
 
 
 def _old_gradient(model: nn.Module) -> str | None:
@@ -91,7 +104,7 @@ def _old_gradient(model: nn.Module) -> str | None:
 def _lost_attachment(layers: dict[str, MoE]) -> str | None:
     """A new module with new parameters takes the place of the experts, so nothing may hang on the old ones."""
     for name, layer in layers.items():
-        experts = layer.experts
+        experts = _experts_of(layer)
         if type(experts) is not Experts or "forward" in vars(experts):
             return f"the experts of {name} are wrapped or parametrized, which sharding would undo; shard them first"
         hooks = [getattr(experts, kind) for kind in _MODULE_HOOKS]
@@ -112,7 +125,7 @@ def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
             )
         if len({router_in(layer.router).top_k for layer in users}) > 1:
             raise ValueError("static_tokens needs layers that share their experts to have one top_k")
-    if (gate := getattr(users[0].experts, "custom_gate", None)) is not None:
+    if (gate := getattr(_experts_of(users[0]), "custom_gate", None)) is not None:
         if gate.state_dict():
             raise ValueError(
                 "an activation with parameters or buffers cannot be sharded; each rank would train its own"
@@ -120,7 +133,7 @@ def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
         if plan == AllReduce("width"):
             raise ValueError('a callable activation needs whole rows; use AllReduce("experts") or AllToAll()')
     if plan == AllReduce("width"):
-        experts = users[0].experts
+        experts = _experts_of(users[0])
         w13 = cuts.sliceable(experts.local("w13"), experts.activation)
         cuts.cut_width(w13, experts.local("w2"), experts.activation, ranks)
 
@@ -142,7 +155,7 @@ def _describe(name: str, layer: MoE) -> Facts:
     return {
         **describe_tensors(layer, name),
         **{f"{name}'s {option}": repr(getattr(router_in(layer.router), option)) for option in _ROUTER_OPTIONS},
-        f"{name}'s activation": repr(layer.experts.activation),
+        f"{name}'s activation": repr(_experts_of(layer).activation),
         f"{name}'s quantize_activations": repr(layer.quantize_activations),
         **describe_values(dict(layer.named_buffers(name))),
     }

@@ -1,4 +1,4 @@
-"""Refuses what would take a rank's share for the whole: DDP, FSDP, an adapter on its weights, or an exported program.
+"""Refuses what would take a rank's share for the whole: DDP, FSDP, or an exported program.
 
 DDP and FSDP average gradients, where the experts' are sums. And DDP starts by copying rank 0's share to all.
 """
@@ -47,8 +47,6 @@ def check_none_inside(model: nn.Module, *_: object) -> None:
     for wrapper, name in _WRAPPERS.items():
         if isinstance(model, wrapper):
             _refuse(name)
-    if isinstance(model._modules.get("base_layer"), Unwrappable):
-        raise ValueError("PEFT cannot adapt the weights of sharded experts; merge the adapter before shard_experts")
     for child in model._modules.values():
         if child is not None:
             check_none_inside(child)

@@ -1,9 +1,11 @@
 """`moe-hal generate` with quantised experts, and `moe-hal evaluate`."""
 
+import copy
 from unittest import mock
 
 import pytest
 import torch
+from adapters import adapted
 from quantized_checkpoints import sizes, write_checkpoint
 from tiny_models import save_tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
@@ -137,3 +139,25 @@ def test_evaluate_refuses_a_text_that_it_cannot_score(saved, content, message):
     result = evaluate(saved[0], text="bad.txt")
     assert result.exit_code == 1
     assert message in result.stderr
+
+
+def test_generate_takes_an_adapter(saved, tmp_path):
+    model = adapted(copy.deepcopy(saved[1]), lora_alpha=30)
+    model.save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    tiny_tokenizer().save_pretrained(tmp_path / "merged")
+
+    def answer(*arguments):
+        result = generate(*arguments)
+        assert result.exit_code == 0
+        return result.stdout.partition("prefill:")[0]
+
+    with_adapter = saved[0], "--adapter", tmp_path / "adapter"
+    assert answer(*with_adapter) == answer(tmp_path / "merged") != answer(saved[0])
+    assert answer(*with_adapter, "--quantize", "int4") != answer(saved[0], "--quantize", "int4")
+
+    (tmp_path / "adapter" / "adapter_model.safetensors").rename(tmp_path / "adapter" / "adapter_model.bin")
+    for name, message in {"none": "no such folder", "merged": "no adapter_config", "adapter": "pickles"}.items():
+        result = generate(saved[0], "--adapter", tmp_path / name)
+        assert result.exit_code == 1
+        assert message in result.stderr

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from part_wrappers import WRAPPERS, with_lora_on
+from part_wrappers import WRAPPERS
 from rank_pools import on_ranks, world_mesh
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -88,20 +88,6 @@ def test_a_parametrized_weight_beside_a_quantised_one_loads_and_stays(wrapper):
     module.load_state_dict(snapshot(module))
     module.experts.dequantize()
     torch.testing.assert_close(module(X), expected)
-
-
-@pytest.mark.parametrize("change", ["quantize", "set_weights"])
-def test_a_weight_with_an_adapter_is_refused_until_that_is_merged(change):
-    module = layer()
-    inner = nn.ModuleDict({"experts": module.experts})
-    model = with_lora_on(nn.Sequential(module), "experts.w2")
-    before = snapshot(model)
-    with pytest.raises(ValueError, match="w2 has a PEFT adapter"):
-        CHANGES[change](inner)
-    assert_holds(model, before)
-    model.merge_and_unload()
-    CHANGES[change](module)
-    assert module.experts.w2.format == "int4"
 
 
 @pytest.mark.parametrize("wrapper", ["checkpoint", "compile", "opaque"])

@@ -138,22 +138,20 @@ def test_what_hangs_on_the_experts_is_not_dropped_by_sharding():
     for attach in [
         lambda model: part_wrappers.WRAPPERS["modules_to_save"](model, "experts"),
         lambda model: part_wrappers.WRAPPERS["checkpoint"](model, "experts"),
-        lambda model: part_wrappers.with_lora_on(model, "experts.w2"),
+        lambda model: part_wrappers.with_lora_on(model, "experts.b2"),
         lambda model: nn.utils.parametrizations.weight_norm(model.moe.experts, "w2"),
         lambda model: model.moe.experts.register_forward_hook(lambda _, __, y: 2 * y),
         lambda model: model.moe.experts.w2.register_hook(torch.neg),
         lambda model: model.moe.experts.w2.register_post_accumulate_grad_hook(print),  # As an optimiser in backward.
     ]:
-        attach(model := Block())
+        attach(model := Block(expert_bias=True))
         with refused(model, ValueError, "which sharding would (undo|drop)"):
             shard_experts(model, world_mesh(), AllToAll())
 
 
 @pytest.mark.parametrize("plan", ["all_to_all", "experts"])
 @on_ranks(2)
-def test_an_adapter_on_a_share_and_an_export_of_it_are_refused(plan):
+def test_an_export_of_a_share_is_refused(plan):
     model, x = sharded_copy(Block(), plan), torch.randn(5, 16)
     with pytest.raises(ValueError, match="cannot be exported"):
         torch.export.export(model, (x,))
-    with pytest.raises(ValueError, match="PEFT cannot adapt"):
-        part_wrappers.with_lora_on(model, "experts.w2")(x)

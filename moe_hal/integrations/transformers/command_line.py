@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from moe_hal.integrations.transformers.checkpoints import load_quantized, load_whole, quantization_settings
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
@@ -71,6 +73,29 @@ def check_model(name: str, recipes: Sequence[Recipe] = ()) -> Any:
     return config
 
 
+def check_adapter(name: str) -> None:
+    """Raises if `load_adapter` would not take it, whatever the model."""
+    from peft import PeftConfig  # It is optional.
+
+    name = _resolve(name, "adapter")
+    with _explaining(f"cannot load adapter {name!r}"):
+        if Path(name).is_dir() and not (Path(name) / ADAPTER_CONFIG_NAME).is_file():  # PEFT would go on to the Hub.
+            raise ValueError(f"it has no {ADAPTER_CONFIG_NAME}")
+        if (kind := PeftConfig.from_pretrained(name).peft_type) != "LORA":
+            raise ValueError(f"it is of type {getattr(kind, 'value', kind)}, and only LoRA is served")
+        if not cached_file(name, ADAPTER_SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+            raise ValueError(f"it has no {ADAPTER_SAFE_WEIGHTS_NAME}, and pickles are not read")
+
+
+def load_adapter(model: Any, name: str) -> None:
+    """Puts a checked LoRA adapter into `model`, unmerged. Every tensor must have a place, and every place a tensor."""
+    from peft import PeftModel
+
+    name = _resolve(name, "adapter")
+    with _explaining(f"cannot load adapter {name!r}"):
+        PeftModel.from_pretrained(model, name, torch_device=str(model.device), strict_adapter_check="error")
+
+
 def _load_share(name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None, split: str) -> Any:
     # Imported here, since some builds of torch have no torch.distributed.
     from torch.distributed.device_mesh import init_device_mesh
@@ -82,11 +107,11 @@ def _load_share(name: str, dtype: torch.dtype | None, device: torch.device, reci
     return load_sharded(name, mesh, AllReduce(split), dtype=dtype, quantization=recipe)
 
 
-def _resolve(name: str) -> str:
+def _resolve(name: str, kind: str = "model") -> str:
     if name.startswith(("/", ".", "~")):
         name = str(Path(name).expanduser().absolute())
         if not Path(name).is_dir():
-            raise ValueError(f"cannot load model {name!r}: there is no such folder")
+            raise ValueError(f"cannot load {kind} {name!r}: there is no such folder")
     return name
 
 

@@ -12,6 +12,7 @@ from moe_hal.integrations.transformers.weights import read_weights
 from moe_hal.ops.checks import autocasting, check_flag
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
+from moe_hal.weights.lora import Lora
 
 IMPLEMENTATION = "moe_hal"
 
@@ -52,6 +53,8 @@ def experts_forward(
     *,
     device: Device = None,
     quantize_activations: bool = False,
+    lora13: Lora | None = None,
+    lora2: Lora | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts, in the type of `hidden_states`."""
     experts = read_weights(module)
@@ -66,6 +69,7 @@ def experts_forward(
     activation = None if normalizes else fusable_activation(module)
     w13, w2, b13, b2 = experts
     options: dict[str, Any] = {"b13": b13, "b2": b2, "quantize_activations": quantize_activations, "device": device}
+    options["lora13"], options["lora2"] = lora13, lora2
     if activation is None:
         gate = module._apply_gate if module.has_gate else module.act_fn
         norm = module._apply_post_expert_norm if normalizes else None

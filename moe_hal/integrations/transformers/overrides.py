@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from moe_hal.integrations.peft.loading import check_none_dropped
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
 from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
 from moe_hal.integrations.transformers.model_config import update_config
@@ -61,6 +62,17 @@ def _load_from_state_dict(
         weight_loading.drop_placeholders(matrices, state_dict)
         if weight_loading.take_forms(forms, weight_loading.assigned_type(model, state_dict, prefix, metadata)):
             update_config(model)
+
+
+@_overrides("load_adapter")
+def _load_adapter(
+    original: Method, model: Any, peft_model_id: Any = None, adapter_name: Any = None, *arguments: Any, **options: Any
+) -> Any:
+    report = original(model, peft_model_id, adapter_name, *arguments, **options)
+    if report is not None:
+        dropped = [*report.unexpected_keys, *(key for key, *_ in report.mismatched_keys)]
+        check_none_dropped(model, dropped, adapter_name or "default")
+    return report
 
 
 @_overrides("__setstate__")

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices, has_quantized_experts
 from moe_hal.integrations.transformers.model_config import may_be_a_body, update_config
-from moe_hal.layers.weight_slots import check_no_adapters, check_replaceable, replace_weights, tied_groups
+from moe_hal.layers.weight_slots import check_replaceable, replace_weights, tied_groups
 from moe_hal.weights.quantize import check_finite, quantize
 
 
@@ -29,11 +29,13 @@ def quantize_experts(
     All are rounded before the first is replaced, so neither an error nor an interrupt changes anything.
 
     Args:
+        model: A `PreTrainedModel`, or a `PeftModel` around one.
         format, group_size, zero_points: As for `moe_hal.quantize`.
         progress: Show a bar on stderr.
         low_memory: Free each float weight as soon as it is rounded, so that the two forms never both exist. All are
             still checked first, but an interrupt leaves a model with some of each.
     """
+    given, model = model, model.get_base_model() if hasattr(model, "get_base_model") else model  # Inside PEFT's.
     options: dict[str, Any] = {"format": format, "group_size": group_size, "zero_points": zero_points}
     matrices = _checked_matrices(model)
     check_recipe(model, **options)
@@ -50,7 +52,7 @@ def quantize_experts(
     finally:
         if has_quantized_experts(model):
             update_config(model)
-    return model
+    return given
 
 
 def dequantize_experts(model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -108,7 +110,6 @@ def _checked_matrices(model: Any) -> dict[str, ExpertMatrix]:
         check_replaceable(matrix, key)
         if matrix.held.is_meta:
             raise ValueError(f"{key} is offloaded or not loaded yet, so it has no values to quantise")
-    check_no_adapters(matrices)
     _check_tied_to_experts_only(model, matrices)
     return matrices
 

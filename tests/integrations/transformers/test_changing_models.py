@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from part_wrappers import WRAPPERS, with_lora_on
+from part_wrappers import WRAPPERS
 from peft import LoraConfig, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
 from quantized_checkpoints import read_shards, sizes, write_shards
 from tiny_models import tiny_config, tiny_model, token_ids
@@ -137,17 +137,6 @@ def test_one_parametrized_weight_keeps_all_as_they_are(wrapper, change):
         quantize_experts(model, "int4") if change == "quantize" else model.load_state_dict(other)
     assert_holds(model, before)
     assert not hasattr(model.config, "quantization_config")
-
-
-def test_experts_with_an_adapter_are_refused_until_that_is_merged():
-    model = model_in()
-    adapted = with_lora_on(model, "mlp.experts.down_proj")
-    before = snapshot(adapted)
-    with pytest.raises(ValueError, match="down_proj has a PEFT adapter"):
-        quantize_experts(model, "int4")
-    assert_holds(adapted, before)
-    quantize_experts(adapted.merge_and_unload(), "int4", progress=False)
-    assert torch.equal(logits(model), logits(model_in("int4")))
 
 
 @pytest.mark.parametrize("tie", ["weight", "declared weight", "module"])

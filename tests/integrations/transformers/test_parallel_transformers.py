@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from adapters import adapted
 from parallel_checks import files_of_all_ranks, refused, unpickled
 from quantized_checkpoints import sizes, write_checkpoint
 from rank_pools import run_on, torchrun, world_mesh
@@ -76,6 +77,8 @@ def misuse(folder):
     with pytest.raises(ValueError, match="the ranks disagree"):
         load_sharded(folder, world_mesh(), AllReduce(), dtype=torch.float16 if distributed.get_rank() else None)
     model = load_sharded(folder, world_mesh(), AllReduce())
+    with pytest.raises(ValueError, match="PEFT cannot adapt the experts of load_sharded"):
+        adapted(model)
     for part in (model, model.base_model):
         with pytest.raises(ValueError, match="would lose the rest"):
             part.save_pretrained(folder / "share")
