@@ -4,6 +4,9 @@ import re
 
 import matplotlib.image
 from example_programs import run_example
+from quantized_checkpoints import sizes
+from safetensors.torch import load_file
+from tiny_models import save_tiny_model
 
 
 def test_the_language_model_learns_and_balancing_evens_its_load(tmp_path):
@@ -31,3 +34,18 @@ def test_replay_restores_the_samplers_experts():
     assert without < 90
     assert with_replay == 100
     assert float(re.search(r"norm (\S+)", result.stdout)[1]) > 0
+
+
+def test_an_adapter_on_int4_experts_lowers_held_out_perplexity(tmp_path):
+    save_tiny_model(tmp_path / "model", "granite", **sizes("granite"))
+    (tmp_path / "text.txt").write_text("The rays of light which differ in colour differ also in refrangibility. " * 20)
+    places = [
+        f"--{name}={tmp_path / file}"
+        for name, file in {"model": "model", "text": "text.txt", "adapter": "adapter", "plot": "loss.png"}.items()
+    ]
+    result = run_example("finetune_qlora.py", *places, "--length=32", "--learning-rate=0.01")
+    assert result.returncode == 0, result.stderr
+    before, after = map(float, re.findall(r"held-out perplexity \w+: (\S+)", result.stdout))
+    assert after < 0.5 * before
+    assert all(tensor.any() for tensor in load_file(tmp_path / "adapter" / "adapter_model.safetensors").values())
+    assert matplotlib.image.imread(tmp_path / "loss.png").std() > 0
