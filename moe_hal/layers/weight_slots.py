@@ -35,6 +35,12 @@ class WeightSlot:
         return isinstance(self.module._modules.get(self.name), StoredWeight)
 
     @property
+    def times_quantized(self) -> int:
+        """How often it has been given codes, even if it is floats again now."""
+        count: int = vars(self.module).get(f"_{self.name}_times_quantized", 0)
+        return count
+
+    @property
     def float_type(self) -> torch.dtype:
         """The type that it has, or would have, as a parameter."""
         dtype: torch.dtype = self.held.float_type if self.is_quantized else self.held.dtype
@@ -95,6 +101,8 @@ def replace_weights(weights: Mapping[tuple[_Slot, ...], AnyWeight]) -> None:
     for slots, successor in successors.items():
         for slot in slots:
             replace_weight(slot.module, slot.name, successor)
+            if isinstance(successor, StoredWeight):
+                vars(slot.module)[f"_{slot.name}_times_quantized"] = slot.times_quantized + 1
 
 
 def _trains(weight: Tensor | StoredWeight) -> bool:

@@ -16,7 +16,7 @@ from moe_hal.integrations.peft import merging
 from moe_hal.integrations.peft.factors import as_lora, joined
 from moe_hal.integrations.peft.loading import check_fits
 from moe_hal.integrations.peft.stand_ins import needs_stand_in, stand_in, standing_in
-from moe_hal.integrations.peft.targets import ARGUMENTS, is_quantized, is_sharded, takes_lora
+from moe_hal.integrations.peft.targets import ARGUMENTS, is_sharded, takes_lora
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import WeightSlot
@@ -135,26 +135,31 @@ def _merge(original: Method, wrapper: Any, safe_merge: bool = False, adapter_nam
 
     _check_whole(wrapper)
     slot = WeightSlot(_innermost(wrapper), wrapper.parameter_name)
+    earlier = _merge_of(wrapper) if wrapper.merged else merging.Merge(slot.times_quantized)
     if not slot.is_quantized:
         original(wrapper, safe_merge, adapter_names)
+        vars(wrapper)[_MERGE] = earlier
     elif names := [name for name in check_adapters_to_merge(wrapper, adapter_names) if name in wrapper.lora_A]:
-        earlier = vars(wrapper).get(_MERGE)
-        reversible = not wrapper.merged or merging.can_unmerge(slot, earlier)
-        done = merging.merge(slot, joined(_loras(wrapper, names)))
-        vars(wrapper)[_MERGE] = done._replace(before=(earlier or done).before) if reversible else None
+        vars(wrapper)[_MERGE] = merging.merge(slot, joined(_loras(wrapper, names)), earlier if wrapper.merged else None)
         wrapper.merged_adapters.extend(names)
 
 
 def _unmerge(original: Method, wrapper: Any) -> None:
-    experts, name = _innermost(wrapper), wrapper.parameter_name
+    slot = WeightSlot(_innermost(wrapper), wrapper.parameter_name)
     if wrapper.merged:
         _check_whole(wrapper)
-    if wrapper.merged and (is_quantized(experts, name) or _MERGE in vars(wrapper)):
-        merging.unmerge(WeightSlot(experts, name), vars(wrapper).get(_MERGE))
-        del vars(wrapper)[_MERGE]
+        merging.check_reversible(slot, _merge_of(wrapper))
+    if wrapper.merged and slot.is_quantized:
+        merging.restore(slot, vars(wrapper).pop(_MERGE))
         wrapper.merged_adapters.clear()
     else:
         original(wrapper)
+
+
+def _merge_of(wrapper: Any) -> merging.Merge:
+    """It has no record if PEFT merged it before moe_hal was imported."""
+    found: merging.Merge = vars(wrapper).get(_MERGE, merging.Merge(0))
+    return found
 
 
 def _innermost(module: Any) -> Any:

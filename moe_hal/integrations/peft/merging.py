@@ -12,19 +12,22 @@ from moe_hal.weights.quantize import quantize
 
 
 class Merge(NamedTuple):
-    """Subtracting an adapter would not undo the rounding, so the weight is kept as it was.
+    """What unmerging needs to know. Subtracting an adapter would not undo a rounding.
 
     Attributes:
-        checksum: Of the merged weight, to tell whether the module still has it.
+        times_quantized: The slot's count when the adapter went in.
+        before: A quantised weight as it was.
+        checksum: Of the quantised sum, since a load writes over codes in place.
     """
 
-    before: QuantizedWeight
-    checksum: tuple[int, ...]
+    times_quantized: int
+    before: QuantizedWeight | None = None
+    checksum: tuple[int, ...] = ()
 
 
 @torch.no_grad()
-def merge(slot: WeightSlot, lora: Lora) -> Merge:
-    """Rounds the sum to the weight's own format and groups."""
+def merge(slot: WeightSlot, lora: Lora, earlier: Merge | None) -> Merge:
+    """Rounds the sum to the weight's own format and groups. `earlier` is a merge that has not been undone."""
     check_replaceable(slot, slot.name)
     weight = slot.held.unwrap()
     warnings.warn(
@@ -32,27 +35,33 @@ def merge(slot: WeightSlot, lora: Lora) -> Merge:
         "leave it unmerged, which is exact, or dequantize the experts first",
         stacklevel=1,
     )
+    before = weight if earlier is None else earlier.before if _is_reversible(slot, earlier) else None
     values, operand = weight.dequantize(torch.float32), weight.operand()
     with torch.autocast(values.device.type, enabled=False):
         values.baddbmm_(lora.b.to(values), lora.a.to(values), alpha=lora.scale)
     merged = quantize(values, weight.format, group_size=operand.block_columns, zero_points=operand.zeros is not None)
     replace_weights({(slot,): merged})
-    return Merge(weight, _checksum(merged))
+    return Merge(slot.times_quantized, before, _checksum(merged))
 
 
-def unmerge(slot: WeightSlot, done: Merge | None) -> None:
-    """`done` is None if the adapter went into floats."""
-    if done is None or not can_unmerge(slot, done):
+def check_reversible(slot: WeightSlot, done: Merge) -> None:
+    if not _is_reversible(slot, done):
         raise ValueError(
             f"{slot.name} was quantised, dequantised or loaded after an adapter was merged into it, so unmerging would "
             "not give back the weight that it had; load the base model again"
         )
+
+
+def restore(slot: WeightSlot, done: Merge) -> None:
+    assert done.before is not None
     check_replaceable(slot, slot.name)
     replace_weights({(slot,): done.before.to(slot.held.device)})
 
 
-def can_unmerge(slot: WeightSlot, done: Merge | None) -> bool:
-    return done is not None and slot.is_quantized and _checksum(slot.held.unwrap()) == done.checksum
+def _is_reversible(slot: WeightSlot, done: Merge) -> bool:
+    if not slot.is_quantized:
+        return not done.checksum and slot.times_quantized == done.times_quantized
+    return done.before is not None and _checksum(slot.held.unwrap()) == done.checksum
 
 
 def _checksum(weight: QuantizedWeight) -> tuple[int, ...]:

@@ -250,6 +250,7 @@ def test_unmerging_is_exact_or_refused():
         ("int4", lambda model: model.dequantize()),
         ("int4", lambda model: model.load_state_dict(other)),
         (None, lambda model: quantize_experts(model, "int4", progress=False)),
+        (None, lambda model: quantize_experts(model, "int4", progress=False).dequantize()),
     ]:
         model = adapted(ours(format))
         model.merge_adapter()
