@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter as stock
 
 from moe_hal.backend import BackendUnavailableError
+from moe_hal_cuda.remembered_types import remember_types
 from moe_hal_cuda.target import H100, Card, Target
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
@@ -66,6 +67,7 @@ def _interpreting(assertions: bool) -> Iterator[None]:
     scope = stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
         scope.set_attr(triton.JITFunction, "__call__", _call_from_kernel)
+        remember_types(scope)
         # Triton 3.6 converts a one-element array to an int in a way that NumPy 2.4 refuses.
         scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
         options = copy(_BUILDER.options)
