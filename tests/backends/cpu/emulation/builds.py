@@ -61,7 +61,7 @@ def host_command(name, folder):
     if name in instruction_sets.runnable():
         return [_host(folder, "c++"), build(recipe(name))]
     if name in UNDER_QEMU:
-        kernels = build(recipe(name, compiler=(CROSS_COMPILER,)))
+        kernels = build(dataclasses.replace(recipe(name), name=f"cpu-{name}-qemu", compiler=(CROSS_COMPILER,)))
         return [QEMU, "-L", ARM_LIBRARIES, "-cpu", UNDER_QEMU[name][1], _host(folder, CROSS_COMPILER), kernels]
     return [_host(folder, "c++"), _build_with_simde(name, folder)]
 
