@@ -15,6 +15,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the builds' hos
 
 # The chosen set meets a larger suite in tests/conformance, and this one under the sanitizers.
 TO_RUN = [name for name in builds.NAMES if name != instruction_sets.chosen()]
+# Plain NEON takes a minute, and has no code that neon_dot or x86's portable build lacks.
+if os.environ.get("MOE_HAL_CPU_ALL_BUILDS") != "1":
+    TO_RUN.remove("neon")
 
 
 @pytest.fixture(scope="module")

@@ -57,17 +57,17 @@ def host_command(name, folder):
     """Builds the kernels, and gives the command that runs them. `folder` takes what is not worth caching."""
     if name == "sanitized":
         kernels = build(recipe(instruction_sets.chosen(), *UNOPTIMISED, *SANITIZERS, link_flags=SANITIZERS))
-        return ["env", "ASAN_OPTIONS=detect_leaks=0", _host(folder, "c++", *SANITIZERS), kernels]
+        return ["env", "ASAN_OPTIONS=detect_leaks=0", host_program(folder, "c++", *SANITIZERS), kernels]
     if name in instruction_sets.runnable():
-        return [_host(folder, "c++"), build(recipe(name))]
+        return [host_program(folder, "c++"), build(recipe(name))]
     if name in UNDER_QEMU:
         kernels = build(dataclasses.replace(recipe(name), name=f"cpu-{name}-qemu", compiler=(CROSS_COMPILER,)))
-        return [QEMU, "-L", ARM_LIBRARIES, "-cpu", UNDER_QEMU[name][1], _host(folder, CROSS_COMPILER), kernels]
-    return [_host(folder, "c++"), _build_with_simde(name, folder)]
+        return [QEMU, "-L", ARM_LIBRARIES, "-cpu", UNDER_QEMU[name][1], host_program(folder, CROSS_COMPILER), kernels]
+    return [host_program(folder, "c++"), _build_with_simde(name, folder)]
 
 
 @cache
-def _host(folder, compiler, *flags):
+def host_program(folder, compiler, *flags):
     program = folder / f"host-{compiler}-{len(flags)}"
     subprocess.run([compiler, *STRICT, *flags, "-fopenmp", HERE / "host.cpp", "-o", program, "-ldl"], check=True)
     return program
