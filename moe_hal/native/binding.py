@@ -139,6 +139,10 @@ def _experts(x: Tensor, experts: Any, *rest: Tensor | None) -> tuple[Any, ...]:
     return x, *rest[:3], b13, b2, *rest[3:], _weight(w13), _weight(w2), _activation(activation)
 
 
+def _lora_experts(x: Tensor, experts: Any, lora13: Any, lora2: Any, *rest: Tensor | None) -> tuple[Any, ...]:
+    return _experts(x, experts, *rest), *(lora or (None, None, 0.0) for lora in (lora13, lora2))
+
+
 # Each kernel's arguments, in the order of its structure in abi.h. None is a tensor that was left out.
 _FIELDS: dict[str, Any] = {
     "select_topk": lambda *tensors: tensors,
@@ -151,6 +155,7 @@ _FIELDS: dict[str, Any] = {
     "fused_route": _route,
     "fused_permute": lambda x, ids, expert_map, routes, rows: (ids, expert_map, routes, 1, x, rows),
     "fused_experts": _experts,
+    "fused_lora_experts": _lora_experts,
     "fused_activation_grad": lambda *given: (given[:3], given[4:], _activation(given[3])),
 }
 _INDEX_CHECKS: dict[str, Any] = {
@@ -161,4 +166,5 @@ _INDEX_CHECKS: dict[str, Any] = {
     "fused_route": lambda logits, options, *_: ranges.check_ids(options.replay, logits.shape[1]),
     "fused_permute": lambda x, ids, expert_map, routes, _: ranges.local_ids(ids, expert_map, len(routes.offsets)),
     "fused_experts": lambda x, experts, _, ids, mapping, *out: ranges.local_ids(ids, mapping, experts.w13.shape[0]),
+    "fused_lora_experts": lambda x, experts, _, __, *rest: _INDEX_CHECKS["fused_experts"](x, experts, *rest),
 }

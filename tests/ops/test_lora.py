@@ -129,6 +129,22 @@ def test_few_rows_copy_only_their_experts_factors():
     assert (len(a), len(b), offsets.tolist()) == (3, 3, [1, 2, 2])
 
 
+@pytest.mark.parametrize("dtype", inputs.FLOAT_DTYPES)
+def test_the_cpu_gives_the_same_bits_for_any_layout_batch_and_thread_count(dtype):
+    arguments, threads = inputs.experts_arguments(50, 19, 3, 150, 77, torch.float32), torch.get_num_threads()
+    loras = {f"lora{name}": peft_lora(*arguments[f"w{name}"].shape, 11, dtype) for name in ("13", "2")}
+    expected = fused_experts(**arguments, **loras)
+    try:
+        torch.set_num_threads(1)
+        for lay_out in (torch.Tensor.contiguous, *inputs.LAYOUTS.values()):
+            moved = {name: Lora(lay_out(a), lay_out(b), scale) for name, (a, b, scale) in loras.items()}
+            for count in (1, 6, 50):
+                some = {name: arguments[name][:count] for name in ("x", "weights", "ids")}
+                assert torch.equal(fused_experts(**arguments | some, **moved), expected[:count])
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_an_update_in_place_is_seen_at_once():
     arguments = example(tokens=1)
     fused_experts(**arguments)

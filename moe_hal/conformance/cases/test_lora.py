@@ -24,6 +24,7 @@ SHAPES = {
     "first_only": (3, 2, 2, 24, 20, 1, 0),
     "second_only": (3, 2, 2, 24, 20, 0, 2),
     "rank_above_width": standard(5, 2, 2, 24, 20, 70, 133),
+    "few_rows_of_many_experts": standard(7, 40, 3, 300, 133, 9, 17),
     "many_tiles": standard(301, 19, 3, 391, 277, 16, 33),
 }
 
@@ -126,11 +127,16 @@ def test_lora_of_dropped_routes_and_idle_experts_is_never_read(subject: Subject)
         assert_equal(grad.isfinite(), True, f"finite {name}")
 
 
+def test_lora_refuses_a_bad_id(subject: Subject) -> None:
+    arguments = inputs.experts_arguments(1, 3, 2, 24, 20, torch.float32) | {"ids": ints([[0, 3]])}
+    subject.rejects(fused_experts, "ids", **arguments, lora2=Lora(normal(3, 2, 20), normal(3, 24, 2)))
+
+
 def test_lora_is_batch_invariant(subject: Subject, dtype: torch.dtype) -> None:
     if not subject.backend.kernels.batch_invariant:
         pytest.skip("the backend does not promise batch invariance")
-    arguments = with_factors(inputs.experts_arguments(23, 5, 2, 43, 37, dtype), (9, 5))
+    arguments = with_factors(inputs.experts_arguments(13, 5, 2, 43, 21, dtype), (9, 5))
     whole = subject.run(adapted, **arguments)
-    for part in (slice(0, 1), slice(20, 23)):
+    for part in (slice(0, 1), slice(10, 13)):
         some = {name: arguments[name][part] for name in ("x", "weights", "ids")}
         assert_same_bits(subject.run(adapted, **arguments | some), whole[part], "a part of the batch and the whole")

@@ -86,6 +86,12 @@ struct Weight {
   MOE_INLINE int64_t columns() const { return has_nibbles() ? 2 * data.size[2] : data.size[2]; }
 };
 
+// Both factors are left out for no adapter.
+struct Lora {
+  Tensor a, b;
+  double scale;
+};
+
 struct Activation {
   ActivationKind kind;
   double clamp;  // Infinity for none.
@@ -187,6 +193,11 @@ struct FusedExpertsArgs {
   Tensor x, weights, ids, expert_map, b13, b2, out, preactivation;
   Weight w13, w2;
   Activation activation;
+};
+
+struct FusedLoraExpertsArgs {
+  FusedExpertsArgs experts;
+  Lora lora13, lora2;
 };
 
 struct FusedActivationGradArgs {

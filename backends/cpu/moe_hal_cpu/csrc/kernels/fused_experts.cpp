@@ -8,6 +8,7 @@
 
 #include "gemm/integer/product.h"
 #include "gemm/schedule.h"
+#include "kernels/low_rank.h"
 #include "kernels/sort.h"
 #include "pages.h"
 #include "simd/math.h"
@@ -27,6 +28,7 @@ struct Chunk {
   Tensor hidden;
   // In training: where each expert's rows of the pre-activation start, less where they start in this chunk.
   int32_t* kept_shift;
+  const LowRank &lora13, &lora2;
 
   int64_t token_of(int64_t row) const {
     return static_cast<uint32_t>(order[row]) / static_cast<uint32_t>(args.ids.size[1]);
@@ -64,9 +66,10 @@ struct UpPass {
     }
   }
 
-  // Adds the bias, and keeps the result if backward will need it.
+  // Adds the bias and the adapter's update, and keeps the result if backward will need it.
   void complete(const RowBlock& block, Range columns, Sums sums) const {
     add_bias(args.b13, block, columns, sums);
+    chunk.lora13.add(block, columns, sums);
     for (int row = 0; args.preactivation && row < block.rows; row++) {
       const Line kept = Line::row_of(args.preactivation, chunk.kept_shift[block.expert] + block.first_row + row);
       write_sums(sums.row(row), columns.size(), kept.from(columns.begin));
@@ -89,6 +92,7 @@ struct DownPass {
 
   void epilogue(const RowBlock& block, Range columns, Sums sums, Sums) const {
     add_bias(args.b2, block, columns, sums);
+    chunk.lora2.add(block, columns, sums);
     for (int row = 0; row < block.rows; row++) {
       const Floats weight = splat(args.weights.as<float>()[chunk.order[block.first_row + row]]);
       float* const total =
@@ -166,9 +170,8 @@ int64_t chunk_tokens(const FusedExpertsArgs& args) {
   return ceil_div(tokens, ceil_div(tokens, most));
 }
 
-}  // namespace
-
-MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch* launch) {
+int64_t run_experts(const FusedExpertsArgs* args, const Lora& first_lora, const Lora& second_lora,
+                    const Launch* launch) {
   const DType dtype = args->x.dtype;
   const int64_t tokens = args->x.size[0], top_k = args->ids.size[1], experts = args->w2.experts();
   const int64_t columns = args->x.size[1], width = args->w2.columns(), depth = std::max(columns, width);
@@ -180,7 +183,8 @@ MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch*
   int32_t* const ends = scratch.take<int32_t>(experts);
   int32_t* const kept_ends = scratch.take<int32_t>(experts);
   const Tensor hidden{scratch.take<char>(routes * width * bytes_of(dtype)), dtype, {routes, width, 1}, {width, 1, 1}};
-  const Chunk chunk{*args, scratch.take<int32_t>(routes), hidden, scratch.take<int32_t>(experts)};
+  LowRank lora13(scratch, first_lora, routes), lora2(scratch, second_lora, routes);
+  const Chunk chunk{*args, scratch.take<int32_t>(routes), hidden, scratch.take<int32_t>(experts), lora13, lora2};
   RowBlocks blocks(scratch, dtype, experts, routes, depth);
   const int64_t staged_bytes = std::max(staging_size(args->w13, false), staging_size(args->w2, false));
   const Workspaces spaces(scratch, threads, dtype, routes, depth, staged_bytes);
@@ -207,10 +211,22 @@ MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch*
     }
     blocks.assign(ends, experts, depth);
     const UpPass up{chunk};
+    lora13.prepare({args->x, chunk.order, top_k}, ends, threads);
     multiply_row_blocks(up, blocks, up.columns(), spaces);
+    lora2.prepare({hidden, nullptr, top_k}, ends, threads);
     run_down_pass(chunk, own, blocks, bands, spaces, totals);
   }
   return kOk;
+}
+
+}  // namespace
+
+MOE_EXPORT int64_t moe_fused_experts(const FusedExpertsArgs* args, const Launch* launch) {
+  return run_experts(args, {}, {}, launch);
+}
+
+MOE_EXPORT int64_t moe_fused_lora_experts(const FusedLoraExpertsArgs* args, const Launch* launch) {
+  return run_experts(&args->experts, args->lora13, args->lora2, launch);
 }
 
 }  // namespace moe::cpu
