@@ -26,18 +26,22 @@ def check_contenders(contenders: list[Contender], layer: Layer, batch: Batch, up
         ValueError: A result is wrong.
     """
     for weights in dict.fromkeys(id(contender.experts) for contender in contenders):
-        first, *others = (contender for contender in contenders if id(contender.experts) == weights)
-        results = first.run(first.prepare(batch), upstream)
-        sample = _sample(batch)
+        alike = [contender for contender in contenders if id(contender.experts) == weights]
         # A sample cannot give the gradients of the experts' weights.
-        frozen = Experts._make(part.detach() if isinstance(part, Tensor) else part for part in first.experts)
-        expected = ours(layer, first.storage, frozen, "reference").run(
-            Batch._make(tensor[sample] for tensor in batch), None if upstream is None else upstream[sample]
-        )
-        _compare(first, {name: results[name][sample] for name in expected}, "the reference", expected)
-        _check_finite(first, results)
-        for other in others:
-            _compare(other, other.run(other.prepare(batch), upstream), str(first), results)
+        frozen = Experts._make(part.detach() if isinstance(part, Tensor) else part for part in alike[0].experts)
+        check_alike(alike, ours(layer, alike[0].storage, frozen, "reference"), batch, upstream)
+
+
+def check_alike(contenders: list[Contender], reference: Contender, batch: Batch, upstream: Tensor | None) -> None:
+    """`check_contenders` for those that compute the same as `reference`."""
+    (first, *others), sample = contenders, _sample(batch)
+    results = first.run(first.prepare(batch), upstream)
+    some = Batch._make(tensor[sample] for tensor in batch), None if upstream is None else upstream[sample]
+    expected = {name: rows for name, rows in reference.run(*some).items() if name not in reference.factors}
+    _compare(first, {name: results[name][sample] for name in expected}, "the reference", expected)
+    _check_finite(first, results)
+    for other in others:
+        _compare(other, other.run(other.prepare(batch), upstream), str(first), results)
 
 
 class Probe:

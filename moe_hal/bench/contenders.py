@@ -1,7 +1,7 @@
 """What is timed: one way to compute a layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class Contender:
         prepare: Brings a batch to the form that `forward` takes. It is not timed.
         quantizes_activations: It rounds each GEMM's input to 8 bits.
         is_yardstick: All of our contenders are compared with it, whatever their weights.
+        factors: Those of the adapters that `forward` applies, by name. They get gradients.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Contender:
     prepare: Callable[[Batch], Batch] = lambda batch: batch
     quantizes_activations: bool = False
     is_yardstick: bool = False
+    factors: dict[str, Tensor] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return label(self.name, str(self.storage))
@@ -66,7 +68,7 @@ class Contender:
             with torch.inference_mode():
                 return {"output": self.forward(batch)}
         batch = batch._replace(x=batch.x.detach().requires_grad_(), weights=batch.weights.detach().requires_grad_())
-        leaves = {"x": batch.x, "weights": batch.weights}
+        leaves = {"x": batch.x, "weights": batch.weights, **self.factors}
         for name, weight in self.experts._asdict().items():
             if isinstance(weight, Tensor) and weight.requires_grad:
                 leaves[name] = weight

@@ -6,6 +6,7 @@ from functools import partial
 from statistics import median
 
 import torch
+from torch import Tensor
 
 from moe_hal.backend.selection import get_backend
 from moe_hal.bench.checking import check_contenders
@@ -128,12 +129,8 @@ def _bench_tokens(
 
     seconds: dict[Contender, list[float]] = {contender: [] for contender in contenders}
     moved: dict[Contender, list[float]] = {contender: [] for contender in contenders}
-    for number, contender in interleave(contenders, settings.rounds, settings.seconds):
-        progress(f"T={tokens}: round {number}, {contender}")
-        # Even within a round: a contender must not find its experts in the cache, left there by the one before.
-        rehearsal, batch = (contender.prepare(route_randomly(x, layer, settings.skewed)) for _ in range(2))
-        settle(partial(contender.run, rehearsal, upstream), device, min(seconds[contender], default=0))
-        seconds[contender].append(time_call(partial(contender.run, batch, upstream), device))
+    for contender, batch, taken in timed_turns(settings, contenders, x, upstream, progress):
+        seconds[contender].append(taken)
         moved[contender].append(contender.weight_bytes(batch, settings.backward))
 
     progress(f"T={tokens}: measuring the machine's limits")
@@ -158,6 +155,21 @@ def _bench_tokens(
             saved_bytes=saved_for_backward(contender, route_randomly(x, layer)) if settings.backward else None,
             baselines=plain,
         )
+
+
+def timed_turns(
+    settings: LayerSettings, contenders: list[Contender], x: Tensor, upstream: Tensor | None, progress: Progress
+) -> Iterator[tuple[Contender, Batch, float]]:
+    """Lets the contenders take turns, and gives each turn's contender, batch and seconds."""
+    least: dict[Contender, float] = {}
+    for number, contender in interleave(contenders, settings.rounds, settings.seconds):
+        progress(f"T={len(x)}: round {number}, {contender}")
+        # Even within a round: a contender must not find its experts in the cache, left there by the one before.
+        rehearsal, batch = (contender.prepare(route_randomly(x, settings.layer, settings.skewed)) for _ in range(2))
+        settle(partial(contender.run, rehearsal, upstream), x.device, least.get(contender, 0))
+        taken = time_call(partial(contender.run, batch, upstream), x.device)
+        least[contender] = min(least.get(contender, taken), taken)
+        yield contender, batch, taken
 
 
 def _is_compared_with(contender: Contender, other: Contender) -> bool:

@@ -81,7 +81,7 @@ def saved_for_backward(contender: Contender, batch: Batch) -> int:
     x, weights = batch.x.detach().requires_grad_(), batch.weights.detach().requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         contender.forward(Batch(x, weights, batch.ids))
-    for tensor in contender.experts.tensors():
+    for tensor in (*contender.experts.tensors(), *contender.factors.values()):
         saved.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in saved.values())
 

@@ -19,6 +19,7 @@ from rich.live import Live
 from moe_hal.backend.discovery import DISTRIBUTION
 from moe_hal.backend.selection import Backend, get_backend
 from moe_hal.bench.layer import LayerSettings, bench_layer
+from moe_hal.bench.lora import USUAL_CASES, bench_lora
 from moe_hal.bench.memory import bench_memory
 from moe_hal.bench.operators import bench_operators
 from moe_hal.bench.overhead import bench_overhead
@@ -57,6 +58,9 @@ def bench(
         str | None, typer.Option(help=f"Any of {','.join(PEERS)}; '' for none.", show_default="those installed")
     ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Find the calls that are furthest from their limit.")] = False,
+    lora: Annotated[
+        int | None, typer.Option(min=1, metavar="RANK", help="Time adapters beside the frozen layer and PEFT.")
+    ] = None,
     operators: Annotated[bool, typer.Option("--operators", help="Time each operator beside plain PyTorch.")] = False,
     overhead: Annotated[bool, typer.Option("--overhead", help="Time a call's own cost, on tiny tensors.")] = False,
     model: Annotated[str | None, typer.Option(help="Time this whole model: a folder, or a name on the Hub.")] = None,
@@ -83,6 +87,9 @@ def bench(
         fail("--overhead has its own tensors, and cannot be combined with the options of a layer or a model")
     if sweep and (overhead or operators or memory or model is not None or chart or peers is not None):
         fail("--sweep cannot be combined with --overhead, --operators, --memory, --model, --chart or --peers")
+    other_modes = sweep, overhead, operators, memory, model is not None, chart, peers is not None, quantize_activations
+    if lora is not None and any(other_modes):
+        fail("--lora cannot be combined with another mode, or with --chart, --peers or --quantize-activations")
     if model is not None and (preset or backward or memory or operators or skewed):
         fail("--model cannot be combined with the options of a layer, such as --preset or --backward")
     if model is not None and len(_names(formats or "")) > quantize_activations:
@@ -148,12 +155,16 @@ def bench(
         )
         subject = f"{preset or DEFAULT_PRESET} ({settings.layer})" if model is None else model
         subject = "one token through tiny layers" if overhead else subject
+        subject = subject if lora is None else f"{subject}, adapters of rank {lora}"
         title = ", ".join(
             [subject, float_type.value, *["forward plus backward"] * backward, *["skewed routing"] * skewed]
         )
         out.print(f"{title}\n", soft_wrap=True)
         if model is not None:
             results = _time_model(model, new_tokens, settings)
+        elif lora is not None:
+            usual = [case for case in USUAL_CASES if case[1] or not backward]
+            results = _time_lora(settings, lora, [(count, backward) for count in counts] if tokens else usual)
         elif overhead:
             results = _time_overhead(settings)
         else:
@@ -203,6 +214,15 @@ def _time_layer(settings: LayerSettings) -> Sequence[Any]:
     bench_tables.show_layer(results)
     if find_spec("transformers") is None:
         out.print("To time transformers' grouped_mm too: pip install 'moe-hal[transformers]'")
+    return results
+
+
+def _time_lora(settings: LayerSettings, rank: int, cases: Sequence[tuple[int, bool]]) -> Sequence[Any]:
+    with _progress() as progress:
+        results = bench_lora(settings, rank, cases, progress)
+    bench_tables.show_lora(results)
+    if find_spec("peft") is None:
+        out.print("To time PEFT's own path too: pip install 'moe-hal[peft]'")
     return results
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.table import Column, Table
 
-from moe_hal.bench.contenders import OURS, OURS_QUANTIZING
+from moe_hal.bench.contenders import OURS, OURS_QUANTIZING, label
 from moe_hal.bench.layer import LayerResult
+from moe_hal.bench.lora import LoraResult
 from moe_hal.bench.memory import MemoryResult
 from moe_hal.bench.operators import OperatorResult
 from moe_hal.bench.overhead import OverheadResult
@@ -112,6 +113,23 @@ def _show_over_usual(results: list[SweepResult]) -> None:
 
 def _cell(row: SweepResult) -> str:
     return f"{row.weights}, {row.dtype}{', a8' * row.quantize_activations}"
+
+
+def show_lora(results: list[LoraResult]) -> None:
+    table = _table("T", "contender", "ms", "±", "over frozen", "saved MiB", "of PEFT's")
+    for _, rows in groupby(results, lambda row: row.tokens):
+        for row in rows:
+            table.add_row(
+                f"{row.tokens}{' + backward' * row.backward}",
+                label(row.contender, row.weights),
+                _figure(1e3 * row.seconds.median),
+                _half_range(row.seconds),
+                f"{row.over_frozen:.2f}x",
+                "" if row.saved_bytes is None else _figure(row.saved_bytes / _MIB),
+                "" if row.of_peft_bytes is None else f"{row.of_peft_bytes:.0%}",
+            )
+        table.add_section()
+    out.print(table)
 
 
 def show_operators(results: list[OperatorResult]) -> None:
