@@ -77,6 +77,18 @@ def test_every_kernel_gives_the_same_bits(depth, group, dtype, quantize):
             assert torch.equal(torch.cat(found), expected)
 
 
+@pytest.mark.parametrize("count", [1, 70])
+@pytest.mark.parametrize(("depth", "group"), FORMS)
+def test_a_lone_weight_is_not_taken_for_a_row_of_zeros(depth, group, count):
+    """The inputs that meet the few weights round to 0, so every integer sum is 0."""
+    rows = torch.full((count, depth), 2.0**-20).bfloat16()
+    rows[:, ::32] = 1
+    for weight in weights(depth, group, zero_share=1 - 1 / depth):
+        values = weight.dequantize(torch.float64)[0].T
+        error = (multiply(rows, weight) - rows.double() @ values).abs()
+        assert (error <= TOLERANCES[rows.dtype] * (rows.double() @ values.abs())).all()
+
+
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize(("depth", "group"), FORMS)
 def test_infinity_and_nan_spread_as_in_floats(depth, group, quantize):

@@ -11,7 +11,11 @@ namespace moe::cpu {
 void add_span_in_floats(const Matrix& matrix, int64_t column, int vectors, int64_t span, Line input,
                         const GroupScales& groups, int64_t place, Totals* totals);
 
-// The whole of `input` times up to one vector of weight rows. It overwrites `groups`.
-Floats multiply_in_floats(const Matrix& matrix, Range columns, Line input, GroupScales& groups);
+// Whole input rows times up to one vector of weight rows, which are decoded once for them all. It overwrites `groups`.
+void multiply_in_floats(const Matrix& matrix, Range columns, const Line* inputs, int rows, GroupScales& groups,
+                        Floats* results);
+
+// Marks weight rows, among up to one vector of them, whose codes all stand for zero. It overwrites `groups`.
+Ints find_zero_rows(const Matrix& matrix, Range columns, GroupScales& groups);
 
 }  // namespace moe::cpu

@@ -24,6 +24,33 @@ RoundedRows rounded_rows(const IntegerProduct& product, const Matrix& matrix) {
           Encoding::Inputs::kRowWords, ceil_div(matrix.columns, kSpanDepth)};
 }
 
+// Makes one vector of columns again in floats, wherever the slack is negative. Rows' totals are kTileVectors apart.
+void redo_unproved(const Matrix& matrix, Range columns, const Line* inputs, int rows, const Totals* totals,
+                   GroupScales& groups, Sums sums) {
+  Ints doubted = lane_numbers() < static_cast<int>(columns.size());
+  const auto value = [&](int row) { return totals[row * kTileVectors].value; };
+  const auto unproved = [&](int row) {
+    return doubted & ~(totals[row * kTileVectors].slack >= 0) & (value(row) == value(row));
+  };
+  // A pruned or padded weight row has no slack, and yet its zeros are exact.
+  Ints suspected = {}, nonzero = {};
+  for (int row = 0; row < rows; row++) suspected |= unproved(row), nonzero |= (value(row) > 0) | (value(row) < 0);
+  if (any_lane(suspected & ~nonzero)) doubted &= ~find_zero_rows(matrix, columns, groups);
+
+  constexpr int kMostRows = 32;
+  for (int row = 0; row < rows;) {
+    int numbers[kMostRows], count = 0;
+    Line lines[kMostRows];
+    for (; row < rows && count < kMostRows; row++) {
+      if (any_lane(unproved(row))) numbers[count] = row, lines[count++] = inputs[row];
+    }
+    if (count == 0) return;
+    Floats exact[kMostRows];
+    multiply_in_floats(matrix, columns, lines, count, groups, exact);
+    for (int i = 0; i < count; i++) store(sums.row(numbers[i]), unproved(numbers[i]) ? exact[i] : value(numbers[i]));
+  }
+}
+
 // One call of IntegerProduct::multiply.
 template <class Encoding>
 class IntegerGemm {
@@ -147,26 +174,20 @@ class IntegerGemm {
   }
 
   void finish_tile(Range tile, Sums sums) {
+    Ints unproved = {};
     for (int row = 0; row < rows_.rows; row++) {
       const Totals* const totals = space_.totals() + row * kTileVectors;
-      Ints unproved = {};
       MOE_UNROLL
       for (int v = 0; v < kTileVectors; v++) {
         store(sums.row(row) + v * kLanes, totals[v].value);
         unproved |= ~(totals[v].slack >= 0);
       }
-      if (Encoding::kBits == 16 && any_lane(unproved)) redo_unproved(tile, row, sums.row(row));
     }
-  }
-
-  void redo_unproved(Range tile, int row, float* sums) {
-    const Totals* totals = space_.totals() + row * kTileVectors;
-    for (int64_t column = tile.begin; column < tile.end; column += kLanes, totals++, sums += kLanes) {
-      const int count = lanes_for(tile.end - column);
-      const Ints unproved = ~(totals->slack >= 0) & (totals->value == totals->value) & (lane_numbers() < count);
-      if (!any_lane(unproved)) continue;
-      const Floats exact = multiply_in_floats(matrix_, {column, column + count}, inputs_[row], space_.groups);
-      store(sums, unproved ? exact : totals->value);
+    if (Encoding::kBits == 8 || !any_lane(unproved)) return;
+    for (int64_t first = 0; first < tile.size(); first += kLanes) {
+      const Range columns{tile.begin + first, std::min(tile.begin + first + kLanes, tile.end)};
+      redo_unproved(matrix_, columns, inputs_, rows_.rows, space_.totals() + first / kLanes, space_.groups,
+                    {sums.data + first, sums.stride});
     }
   }
 
