@@ -97,6 +97,13 @@ def test_zero_points_use_every_code_on_values_of_one_sign():
     assert torch.equal(result.dequantize(), weight)
 
 
+def test_mxfp4_gives_a_group_of_zeros_a_negligible_scale():
+    weight = torch.cat((torch.zeros(1, 1, 32), torch.full((1, 1, 32), 2.0**-20)), 2)
+    result = quantize(weight, "mxfp4")
+    assert result.scale[0, 0, 0] < result.scale[0, 0, 1] - 10
+    assert torch.equal(result.dequantize(), weight)
+
+
 def test_mxfp4_finds_each_group_its_best_power_of_two():
     groups = normal(512, 32)
     scales = 2.0 ** torch.arange(-5, 3)[:, None, None, None]

@@ -20,6 +20,8 @@ MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _MXFP4_MAX = MXFP4_MAGNITUDES[-1]
 _MXFP4_BIAS = 127
 _MXFP4_SIGN = 8
+# Any scale serves a group of zeros, but integer kernels bound their error by it, and a large one sends them to floats.
+_PEAK_OF_ZEROS = 2.0**-40
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +83,8 @@ class Mxfp4Weight(QuantizedWeight):
     def round(groups: Tensor, limit: float, zero_points: bool) -> Rounded:
         """Keeps the better of two scales: the smallest power of two that clips nothing, and half of it."""
         magnitudes = groups.abs()
-        mantissa, exponent = torch.frexp(magnitudes.amax(1, keepdim=True))
+        peaks = magnitudes.amax(1, keepdim=True)
+        mantissa, exponent = torch.frexp(peaks.masked_fill_(peaks == 0, _PEAK_OF_ZEROS))
         top_mantissa, top_exponent = math.frexp(_MXFP4_MAX)
         highest = math.floor(math.log2(limit / _MXFP4_MAX))
         exponent = (exponent - top_exponent + (mantissa > top_mantissa)).clamp_(2 - _MXFP4_BIAS, highest)
