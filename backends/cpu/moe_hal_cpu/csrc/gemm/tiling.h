@@ -14,6 +14,8 @@
 //   stream_dense.h        a few rows, times dense weights
 //   stream_codes.h        a few rows, times quantised weights
 //   stream_transposed.h   a few rows, times dense weights that are contiguous along the output
+//
+// scaled_panels.h serves weights whose scales change within a segment, and integer/ most products with 4-bit codes.
 #pragma once
 
 #include "simd/line.h"
