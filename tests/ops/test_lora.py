@@ -1,5 +1,6 @@
 """Adapters beside torch's tools, and their checks. Their arithmetic on each backend is in the conformance suite."""
 
+import dataclasses
 import io
 import math
 
@@ -9,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from moe_hal import Activation, Lora, fused_experts, quantize
+from moe_hal import Activation, Lora, fused_experts, get_backend, quantize
+from moe_hal.backend import BackendSpec
+from moe_hal.backend.selection import temporary_backend
 from moe_hal.conformance.kit import inputs
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.options import ACTIVATIONS
@@ -143,6 +146,25 @@ def test_the_cpu_gives_the_same_bits_for_any_layout_batch_and_thread_count(dtype
                 assert torch.equal(fused_experts(**arguments | some, **moved), expected[:count])
     finally:
         torch.set_num_threads(threads)
+
+
+def test_the_composition_is_as_batch_invariant_as_its_kernels():
+    kernels = dataclasses.replace(get_backend("cpu").kernels, fused_lora_experts=None)
+    with temporary_backend(BackendSpec(name="unfused", contract_version=1, device_type="cpu", load=lambda: kernels)):
+        arguments = example(tokens=23) | {"device": "unfused"}
+        whole = fused_experts(**arguments)
+        for token in range(23):
+            one = {name: arguments[name][token : token + 1] for name in ("x", "weights", "ids")}
+            assert torch.equal(fused_experts(**arguments | one)[0], whole[token])
+    torch.testing.assert_close(whole, merged(**arguments | {"device": None}), rtol=1e-4, atol=1e-4)
+
+
+def test_each_chunk_of_tokens_packs_its_own_experts():
+    """A wide expert fills one of the CPU's chunks with 2,048 tokens."""
+    arguments = inputs.experts_arguments(2100, 3, 2, 8, 4096, torch.float32, activation="relu2")
+    arguments["ids"] = torch.tensor([[0, 1], [2, 1]]).repeat_interleave(1050, 0)
+    arguments |= {"lora13": peft_lora(3, 4096, 8, 2), "lora2": peft_lora(3, 8, 4096, 2, transposed=True)}
+    torch.testing.assert_close(fused_experts(**arguments), merged(**arguments), rtol=1e-3, atol=1e-3)
 
 
 def test_an_update_in_place_is_seen_at_once():
