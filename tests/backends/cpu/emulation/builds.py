@@ -38,6 +38,8 @@ def recipe(name, *flags, **changes):
     """The product's, with warnings as errors."""
     usual = library.recipe(UNDER_QEMU[name][0] if name in UNDER_QEMU else name)
     flags = (*usual.flags, *STRICT, *(() if name in OPTIMISED else UNOPTIMISED), *flags)
+    if name in OPTIMISED and "-mavx512f" in flags:
+        changes["precompiled"] = ""  # GCC would forget the pragmas that silence its false alarms in its own intrinsics.
     return dataclasses.replace(usual, flags=flags, **changes)
 
 
