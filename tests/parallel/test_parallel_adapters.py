@@ -10,6 +10,7 @@ from parallel_checks import PLANS, make_layer, refused, sharded_copy
 from peft import PeftModel, get_peft_model
 from rank_pools import on_ranks, world_mesh
 from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from moe_hal import Activation
@@ -68,6 +69,20 @@ def test_every_rank_starts_alike_and_saves_the_whole_adapter(plan):
         model.save_pretrained(folder)
         for fresh in (sharded_copy(base, plan), base):
             assert_close(PeftModel.from_pretrained(fresh, folder)(x), model(x))
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+@on_ranks(2)
+def test_ddp_averages_an_adapter_on_whole_experts(format):
+    alone, rank = adapted(make_model(format), TARGETS), distributed.get_rank()
+    model = DistributedDataParallel(copy.deepcopy(alone))
+    # A second step shows that every factor was reduced in the first. A single token leaves some experts idle.
+    for tokens in (7, 1):
+        x = torch.randn(2, tokens, 32, generator=torch.Generator().manual_seed(tokens))
+        model(x[rank]).square().sum().backward()
+        (alone(x).square().sum() / 2).backward()
+        assert all(grad.any() for grad in gradients(alone).values())
+        assert_close(gradients(model.module), gradients(alone))
 
 
 @on_ranks(2)

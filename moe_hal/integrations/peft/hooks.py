@@ -21,6 +21,7 @@ from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import WeightSlot
 from moe_hal.weights.lora import Lora
+from moe_hal.weights.stored import StoredWeight
 
 Method = Callable[..., Any]
 
@@ -55,11 +56,14 @@ def _extended(original: Method, extension: Method) -> Method:
     return method
 
 
-def _inject_adapter(original: Method, tuner: Any, model: nn.Module, *arguments: Any, **options: Any) -> None:
+def _inject_adapter(
+    original: Method, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any
+) -> None:
+    _check_saved_modules_train(model, tuner.peft_config[adapter_name])
     sharded = [module for module in model.modules() if isinstance(module, ExpertWeights) and is_sharded(module)]
     earlier = set(model.parameters())
     with standing_in(model):
-        original(tuner, model, *arguments, **options)
+        original(tuner, model, adapter_name, *arguments, **options)
     if sharded:
         from moe_hal.parallel.adapters import start_alike  # It takes a second to import.
 
@@ -70,10 +74,23 @@ def _inject_in_old_peft(
     original: Method, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any
 ) -> None:
     config = tuner.peft_config[adapter_name]
+    _check_saved_modules_train(model, config)
     targets = {target.rpartition(".")[2] for target in getattr(config, "target_parameters", None) or ()}
     if any(needs_stand_in(module, target) for module in model.modules() for target in targets):
         raise ValueError("adapters on quantised or sharded experts need PEFT 0.22 or newer; run: pip install -U peft")
     original(tuner, model, adapter_name, *arguments, **options)
+
+
+def _check_saved_modules_train(model: nn.Module, config: Any) -> None:
+    """PEFT would copy the codes, and train everything but them."""
+    names = () if config.inference_mode else getattr(config, "modules_to_save", None) or ()
+    endings = tuple(f".{name}" for name in names)
+    for path, module in model.named_modules():
+        if f".{path}".endswith(endings) and any(isinstance(part, StoredWeight) for part in module.modules()):
+            raise ValueError(
+                f"modules_to_save would train {path} in full, but its experts are quantised; dequantize them, or adapt "
+                "them with target_parameters"
+            )
 
 
 def _remap_for_load(

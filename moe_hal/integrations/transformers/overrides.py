@@ -4,6 +4,7 @@ They look at what a model holds when they are called. So they also serve its bod
 float model that is given quantised weights.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from moe_hal.integrations.peft.loading import check_none_dropped
+from moe_hal.integrations.peft.loading import check_report
+from moe_hal.integrations.peft.targets import runs_on_moe_hal
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
 from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
 from moe_hal.integrations.transformers.model_config import update_config
@@ -68,10 +70,15 @@ def _load_from_state_dict(
 def _load_adapter(
     original: Method, model: Any, peft_model_id: Any = None, adapter_name: Any = None, *arguments: Any, **options: Any
 ) -> Any:
+    if not any(map(runs_on_moe_hal, model.modules())):
+        return original(model, peft_model_id, adapter_name, *arguments, **options)
+    settings = options.get("load_config")
+    waived = options.get("ignore_mismatched_sizes", getattr(settings, "ignore_mismatched_sizes", False))
+    # Its own error for a wrong shape names nothing. It writes this option into the settings, hence the copy.
+    options |= {"ignore_mismatched_sizes": True} | ({"load_config": copy.copy(settings)} if settings else {})
     report = original(model, peft_model_id, adapter_name, *arguments, **options)
     if report is not None:
-        dropped = [*report.unexpected_keys, *(key for key, *_ in report.mismatched_keys)]
-        check_none_dropped(model, dropped, adapter_name or "default")
+        check_report(model, report, adapter_name or "default", waived)
     return report
 
 

@@ -108,6 +108,8 @@ def _checked_matrices(model: Any) -> dict[str, ExpertMatrix]:
         )
     for key, matrix in matrices.items():
         check_replaceable(matrix, key)
+        if ".modules_to_save." in key and matrix.held.requires_grad:
+            raise ValueError(f"modules_to_save trains {key}, which codes would stop; call merge_and_unload() first")
         if matrix.held.is_meta:
             raise ValueError(f"{key} is offloaded or not loaded yet, so it has no values to quantise")
     _check_tied_to_experts_only(model, matrices)

@@ -86,6 +86,10 @@ def test_quantized_experts_stay_as_they_are_when_peft_copies_them_or_fails():
         adapted(model, TARGETS, lora_dropout=0.1)
     assert list(model.state_dict()) == keys
     config = LoraConfig(target_modules=[], target_parameters=["router.weight"], modules_to_save=["experts"])
+    with pytest.raises(ValueError, match=r"modules_to_save would train 0\.experts in full"):
+        get_peft_model(model, config)
+    assert list(model.state_dict()) == keys
+    config.inference_mode = True
     assert torch.equal(get_peft_model(model, config)(X), expected)
 
 

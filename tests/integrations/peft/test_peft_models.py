@@ -201,17 +201,45 @@ def test_an_adapter_that_does_not_fit_is_named(format, tmp_path):
         return file.parent
 
     adapted(eager()).save_pretrained(tmp_path / "good")
-    with pytest.raises(ValueError, match=r"adapter 'default' has .*experts.*lora_A.* shape \[24, 32\].*\[32, 32\]"):
-        PeftModel.from_pretrained(ours(format), with_config("rank", r=4))
+    ours(format).save_pretrained(tmp_path / "base")
+    rank = with_config("rank", r=4, base_model_name_or_path=str(tmp_path / "base"))
+    for load in [
+        *LOADS.values(),
+        lambda model, folder: model.load_adapter(str(folder), ignore_mismatched_sizes=True),
+        lambda _, folder: AutoModelForCausalLM.from_pretrained(folder, experts_implementation="moe_hal"),
+    ]:
+        with pytest.raises(ValueError, match=r"adapter 'default' has .*experts.*lora_A.* shape \[24, 32\].*\[32, 32\]"):
+            load(ours(format), rank)
     with pytest.raises(ValueError, match=r"experts.*lora_A.* shape \[24, 32\].*\[24, 64\]"):
         PeftModel.from_pretrained(ours(format, hidden_size=64), tmp_path / "good")
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):  # transformers logs the keys and their shapes.
-        by_transformers(ours(format), tmp_path / "rank")
     fewer = with_config("fewer", target_parameters=[f"0.mlp.{name}" for name in MATRICES])
     for load in LOADS.values():
         for model, folder in [(ours(format, num_hidden_layers=1), tmp_path / "good"), (ours(format), fewer)]:
             with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts.*lora_A.* has no place"):
                 load(model, folder)
+
+
+def test_a_wrong_shape_outside_the_experts_may_be_waived(tmp_path):
+    adapted(eager(), [], target_modules=["q_proj"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"adapter 'wide' has .*q_proj.lora_A.* shape \[3, 32\].*\[3, 64\]"):
+        ours(hidden_size=64).load_adapter(str(tmp_path), "wide")
+    assert ours(hidden_size=64).load_adapter(str(tmp_path), ignore_mismatched_sizes=True).mismatched_keys
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):  # As without moe_hal.
+        by_transformers(tiny_model("qwen3_moe", hidden_size=64), tmp_path)
+
+
+@pytest.mark.parametrize("part", ["experts", "mlp"])
+def test_experts_that_train_in_full_cannot_be_quantized(part, tmp_path):
+    options = {"targets": [], "target_modules": ["q_proj"], "modules_to_save": [part]}
+    with pytest.raises(ValueError, match=f"modules_to_save would train .*{part} in full"):
+        adapted(ours("int4"), **options)
+    model = adapted(ours(), **options)
+    with pytest.raises(ValueError, match="modules_to_save trains"):
+        quantize_experts(model, "int4", progress=False)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(by_transformers(ours(), tmp_path)), logits(model))
+    with pytest.raises(ValueError, match=r"has the whole weight .*experts"):
+        by_transformers(ours("int4"), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
