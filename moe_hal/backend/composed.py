@@ -59,17 +59,7 @@ def fused_experts(
     For backward it also fills `preactivation`, if given, with the first GEMM's result: one row for each route in
     `permute`'s order, then zeros.
     """
-    num_experts, projected, _ = experts.w13.shape
-    routes = empty_routes(ids, num_experts)
-    rows = empty((ids.numel(), x.shape[1]), x.dtype, x.device)
-    if preactivation is None:
-        preactivation = empty((ids.numel(), projected), x.dtype, x.device)
-
-    kernels.fused_permute(x, ids, expert_map, routes, rows)
-    kernels.grouped_gemm(rows, experts.w13, routes.offsets, experts.b13, False, preactivation)
-    hidden = formulas.activate(preactivation, experts.activation).to(x.dtype)
-    kernels.grouped_gemm(hidden, experts.w2, routes.offsets, experts.b2, False, rows)
-    kernels.combine_rows(rows, routes.slots, weights, out)
+    fused_lora_experts(kernels, x, experts, None, None, weights, ids, expert_map, out, preactivation)
 
 
 def fused_lora_experts(
@@ -99,7 +89,10 @@ def fused_lora_experts(
     kernels.grouped_gemm(rows, experts.w13, routes.offsets, experts.b13, False, preactivation)
     if lora13 is not None:
         _add_update(kernels, rows, lora13, routes.offsets, preactivation)
-    hidden = _activate(kernels, preactivation, experts.activation)
+    if lora13 is None and lora2 is None:
+        hidden = formulas.activate(preactivation, experts.activation).to(x.dtype)
+    else:
+        hidden = _activate(kernels, preactivation, experts.activation)
     kernels.grouped_gemm(hidden, experts.w2, routes.offsets, experts.b2, False, rows)
     if lora2 is not None:
         _add_update(kernels, hidden, lora2, routes.offsets, rows)
