@@ -25,8 +25,8 @@ def test_backend_conforms(plugin, tmp_path):
     if emulator is not None:
         command.append("--emulate")
     elif plugin.name == "reference":
-        # It is its own oracle, so these, the slowest cases, would say next to nothing about it.
-        command += ["-k", "not test_model_widths and not inductor and not traced"]
+        # It is its own oracle, so the slowest cases would say next to nothing about it.
+        command += ["--size", "small", "-k", "not inductor and not traced"]
     finished = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert finished.returncode == 0, finished.stdout
 
