@@ -9,6 +9,7 @@ import atexit
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from moe_hal.errors import BackendUnavailableError
 
 INCLUDE_DIRECTORY = Path(__file__).parent / "include"
 
+_SHARED_HEADER = re.compile(rb"moe_hal/[\w/]+\.h")
 _ERROR_LINES = 30
 
 
@@ -35,7 +37,8 @@ class Recipe:
 
     Attributes:
         name: Names the cache folder and the messages.
-        directory: Holds the sources and their headers. Any change in it means a new build.
+        directory: Holds the sources and their headers. Any change in it means a new build, as does one in a header of
+            moe_hal's that they name.
         compiler: The command, such as `("c++",)`. It must take `-c`, `-o`, `-I`, `-shared` and `--version`.
         flags: For compiling. They must name the target in full: never `-march=native`.
         link_flags: For linking.
@@ -84,11 +87,26 @@ def build(recipe: Recipe) -> Path:
 def _recipe_hash(recipe: Recipe) -> str:
     target = (sys.platform, platform.machine(), *platform.libc_ver())
     parts = [repr((target, recipe.compiler[1:], recipe.flags, recipe.link_flags, recipe.sources)).encode()]
-    for root in (recipe.directory, INCLUDE_DIRECTORY):
-        for path in sorted(root.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                parts += [path.relative_to(root).as_posix().encode(), path.read_bytes()]
-    return _hash(parts)
+    for path in sorted(recipe.directory.rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            parts += [path.relative_to(recipe.directory).as_posix().encode(), path.read_bytes()]
+    parts += [path.read_bytes() for path in _sources(recipe) if path.is_file()]  # Some may lie elsewhere.
+    return _hash(parts + _shared_headers([*parts, recipe.precompiled.encode()]))
+
+
+def _shared_headers(texts: list[bytes]) -> list[bytes]:
+    """Those of moe_hal's headers that the texts name, and that these name in turn. It needs no compiler."""
+    found: dict[bytes, bytes] = {}
+    while names := {name for text in texts for name in _SHARED_HEADER.findall(text)} - found.keys():
+        for name in names:
+            path = INCLUDE_DIRECTORY / name.decode()
+            found[name] = path.read_bytes() if path.is_file() else b""
+        texts = [found[name] for name in names]
+    return [found[name] for name in sorted(found)]
+
+
+def _sources(recipe: Recipe) -> list[Path]:
+    return [recipe.directory / name for name in recipe.sources] or sorted(recipe.directory.rglob("*.cpp"))
 
 
 def _hash(parts: Iterable[bytes]) -> str:
@@ -117,7 +135,7 @@ def _make_writable(folder: Path) -> bool:
 def _compile(recipe: Recipe, folder: Path, compiler: str) -> Path:
     _say(f"compiling the {recipe.name} kernels with {recipe.compiler[0]}, once, into {folder}")
     started = time.monotonic()
-    sources = [recipe.directory / name for name in recipe.sources] or sorted(recipe.directory.rglob("*.cpp"))
+    sources = _sources(recipe)
     flags = (*recipe.flags, f"-I{recipe.directory}", f"-I{INCLUDE_DIRECTORY}")
     for abandoned in folder.glob("building-*"):  # We hold the lock, so these were left by killed builds.
         shutil.rmtree(abandoned, ignore_errors=True)

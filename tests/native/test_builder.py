@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moe_hal import BackendUnavailableError
-from moe_hal.native import Recipe, build
+from moe_hal.native import Recipe, build, builder
 
 SOURCE = '#include "answer.h"\nextern "C" int answer() { return ANSWER + EXTRA; }\n'
 
@@ -61,6 +61,20 @@ def test_a_changed_header_or_flag_builds_again(recipe):
     build(recipe)
     assert answer(build(dataclasses.replace(recipe, flags=("-fPIC", "-DEXTRA=3")))) == 43
     (recipe.directory / "answer.h").write_text("#define ANSWER 50\n")
+    assert answer(build(recipe)) == 52
+
+
+def test_only_the_shared_headers_that_it_reaches_count(recipe, tmp_path, monkeypatch):
+    shared = tmp_path / "include/moe_hal"
+    shared.mkdir(parents=True)
+    monkeypatch.setattr(builder, "INCLUDE_DIRECTORY", shared.parent)
+    (recipe.directory / "answer.h").write_text('#include "moe_hal/outer.h"\n')
+    (shared / "outer.h").write_text('#include "moe_hal/inner.h"\n')
+    (shared / "inner.h").write_text("#define ANSWER 40\n")
+    library = build(recipe)
+    (shared / "unused.h").write_text("#error\n")
+    assert build(recipe) == library
+    (shared / "inner.h").write_text("#define ANSWER 50\n")
     assert answer(build(recipe)) == 52
 
 
