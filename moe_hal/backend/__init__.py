@@ -12,7 +12,7 @@ from moe_hal.backend.contract import (
     hookimpl,
     leaves_of,
 )
-from moe_hal.backend.memory import empty
+from moe_hal.backend.memory import empty, scratch_allocator
 from moe_hal.errors import BackendUnavailableError
 from moe_hal.options import Activation, Groups
 from moe_hal.reference.kernels import SortedRoutes
@@ -42,4 +42,5 @@ __all__ = [
     "hookimpl",
     "leaves_of",
     "local_ids",
+    "scratch_allocator",
 ]

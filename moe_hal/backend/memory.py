@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from math import prod
 
 import torch
@@ -16,6 +17,7 @@ Scratch = tuple[Tensor | None, int, int]
 
 _allocator: Allocator | None = None
 _MOST_SCRATCH_KEPT = 4 << 20
+_PIECE_ALIGNMENT = 256
 _this_thread = threading.local()
 
 
@@ -45,6 +47,24 @@ def scratch(size: int, device: torch.device, on_host: bool) -> Scratch:
         memory = _empty_strided_cpu((size,), (1,), torch.uint8)
         kept = _this_thread.scratch = memory, memory.data_ptr(), size
     return kept
+
+
+def scratch_allocator(sizes: Sequence[int], device: torch.device) -> Callable[[], tuple[object, list[int]]]:
+    """For a launcher that needs pieces of these many bytes. Each call gives memory to hold, and the pieces' addresses.
+
+    They share one allocation, except in the conformance suite, which fences each.
+    """
+    *starts, total = accumulate((size + -size % _PIECE_ALIGNMENT for size in sizes), initial=0)
+
+    def allocate() -> tuple[object, list[int]]:
+        if _allocator is not None or not total:
+            pieces = [empty((size,), torch.uint8, device) for size in sizes]
+            return pieces, [piece.data_ptr() for piece in pieces]
+        memory = torch.empty(total, dtype=torch.uint8, device=device)
+        address = memory.data_ptr()
+        return memory, [address + start for start in starts]
+
+    return allocate
 
 
 @contextmanager

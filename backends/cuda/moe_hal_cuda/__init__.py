@@ -43,14 +43,15 @@ def _load() -> Kernels:
     _require_recent_triton()
     from moe_hal_cuda import gpu, table
 
-    return table.kernels(gpu.selected, torch.cuda.get_device_name())
+    return table.kernels(gpu.gpu_of, torch.cuda.get_device_name())
 
 
 def _load_emulator() -> Kernels:
     _require_recent_triton()
     from moe_hal_cuda import interpreter, table
 
-    return table.kernels(interpreter.Interpreter().selected, "its interpreter, tiled as for an H100")
+    runner = interpreter.Interpreter()
+    return table.kernels(lambda device: runner, "its interpreter, tiled as for an H100")
 
 
 @hookimpl

@@ -1,16 +1,25 @@
-"""Launches on a real card."""
+"""Launches on a real card. A plan calls the launcher of Triton's compiled kernel, and skips the search for it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from triton import knobs
 from triton.runtime import driver
 
 from moe_hal.backend import BackendUnavailableError
 from moe_hal_cuda import OLDEST_CAPABILITY
-from moe_hal_cuda.target import COMPILER_OPTIONS, Card, Target
+from moe_hal_cuda.target import COMPILER_OPTIONS, Card, Launch
+
+
+class _Step(NamedTuple):
+    """`by_name` holds the arguments that were not given by position, in the kernel's order."""
+
+    compiled: Any
+    launcher: Any
+    grid: tuple[int, ...]
+    by_name: tuple[Any, ...]
 
 
 class Gpu:
@@ -21,16 +30,35 @@ class Gpu:
                 f"cuda:{index} is sm_{major}{minor}, but the backend needs sm_80 or newer; use another GPU"
             )
         self.card = Card(10 * major + minor, driver.active.utils.get_device_properties(index)["max_shared_mem"])
+        self._index = index
+        self._current_device, self._current_stream = driver.active.get_current_device, driver.active.get_current_stream
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
-        kernel[grid](*arguments, **options, **COMPILER_OPTIONS)
+    def prepare(self, launch: Launch) -> _Step:
+        kernel, grid, arguments, options = launch
+        by_name = tuple(options.get(each.name, each.default) for each in kernel.params[len(arguments) :])
+        with torch.cuda.device(self._index):  # Triton compiles for the current device, and loads into its context.
+            compiled = kernel.warmup(*arguments, grid=grid, **options, **COMPILER_OPTIONS)
+            return _Step(compiled, compiled.run, (*grid, 1, 1)[:3], by_name)
+
+    def run(self, steps: Sequence[_Step], arguments: Iterable[tuple[Any, ...]]) -> None:
+        if self._current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self.run(steps, arguments)
+        stream, hooked = self._current_stream(self._index), _is_hooked()
+        for (compiled, launcher, grid, by_name), given in zip(steps, arguments, strict=True):
+            if hooked:
+                compiled[grid](*given, *by_name, stream=stream)
+            else:
+                launcher(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *given, *by_name)
+        return None
 
 
-_gpu = cache(Gpu)
+def _is_hooked() -> bool:
+    """Whether a profiler, such as Triton's Proton, wants to hear of launches. A hook is a chain, a function or None."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
-@contextmanager
-def selected(device: torch.device) -> Iterator[Target]:
-    """Makes `device` current, since Triton launches on the current device's current stream, wherever tensors are."""
-    with torch.cuda.device(device.index):
-        yield _gpu(device.index)
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    return Gpu(device.index)

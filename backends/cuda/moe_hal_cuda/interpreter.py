@@ -10,7 +10,7 @@ import inspect
 import itertools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import cache
@@ -26,7 +26,7 @@ from triton.runtime import interpreter as stock
 
 from moe_hal.backend import BackendUnavailableError
 from moe_hal_cuda.remembered_types import remember_types
-from moe_hal_cuda.target import H100, Card, Target
+from moe_hal_cuda.target import H100, Card, Launch, Pointer
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _BUILDER = stock.interpreter_builder
@@ -35,16 +35,19 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class Interpreter:
-    """A target that makes the choices of `card`."""
+    """A runner that makes the choices of `card`."""
 
     def __init__(self, card: Card = H100) -> None:
         self.card = card
         with _disable_current_modes():  # The backend may be loaded under a mode that makes tensors fake.
             _check_arithmetic(self)
 
-    @contextmanager
-    def selected(self, device: torch.device) -> Iterator[Target]:
-        yield self
+    def prepare(self, launch: Launch) -> Launch:
+        return launch._replace(arguments=_types_of(launch.arguments))
+
+    def run(self, steps: Sequence[Launch], arguments: Iterable[tuple[Any, ...]]) -> None:
+        for (kernel, grid, types, options), given in zip(steps, arguments, strict=True):
+            self.launch(kernel, grid, *_typed(given, types), **options)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
         sizes = (*grid, 1, 1)[:3]
@@ -59,6 +62,19 @@ class Interpreter:
             for program in itertools.product(*(reversed(range(size)) for size in sizes)):
                 _BUILDER.set_grid_idx(*program)
                 function(*positional, **constants)
+
+
+def _types_of(argument: Any) -> Any:
+    """What a plan's arguments lack and the interpreter needs: each tensor's dtype, and each tuple's class."""
+    if isinstance(argument, tuple):
+        return tuple.__new__(type(argument), map(_types_of, argument))
+    return argument.dtype if isinstance(argument, torch.Tensor) else None
+
+
+def _typed(argument: Any, types: Any) -> Any:
+    if isinstance(types, tuple):
+        return tuple.__new__(type(types), map(_typed, argument, types))
+    return argument if types is None else Pointer(argument, types)
 
 
 @contextmanager

@@ -1,15 +1,15 @@
 """The table of kernels that the core gets."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
 
 import torch
 import triton
 
 from moe_hal.backend import Kernels
 from moe_hal_cuda.kernels import activation_grad, aux_loss, experts, gemm, routing, rows, sorting, weight_grad
-from moe_hal_cuda.target import Target
+from moe_hal_cuda.plans import PlannedFunction
+from moe_hal_cuda.target import Runner
 
 _FORMATS = ("dense", "fp8", "int4", "mxfp4")
 _ACTIVATIONS = (
@@ -18,16 +18,9 @@ _ACTIVATIONS = (
 )
 
 
-def kernels(selected: Callable[[torch.device], AbstractContextManager[Target]], detail: str) -> Kernels:
-    """`selected` gives the target for tensors on a device."""
-
-    def on_target(function: Callable[..., object]) -> Callable[..., object]:
-        def call(first: torch.Tensor, *others: Any) -> object:
-            with selected(first.device) as target:
-                return function(target, first, *others)
-
-        return call
-
+def kernels(runner_for: Callable[[torch.device], Runner], detail: str) -> Kernels:
+    """`runner_for` gives the runner for tensors on a device."""
+    on_target = partial(PlannedFunction, runner_for=runner_for)
     return Kernels(
         select_topk=on_target(routing.select_topk),
         sort_routes=on_target(sorting.sort_routes),

@@ -1,6 +1,10 @@
 """Where kernels run. Host code sees only this, so it makes the same choices for a GPU and for the interpreter."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
+
+import torch
 
 # The options for every kernel. Triton 3.10 stops fusing a multiply and an add unless it is asked to.
 COMPILER_OPTIONS = {"enable_fp_fusion": True}
@@ -38,10 +42,50 @@ H100 = Card(90, 227 * 1024)
 
 
 class Target(Protocol):
+    """What a host function launches on. The function runs once for each signature, and its launches are replayed.
+
+    Its tensors are on the meta device, with the real ones' shapes, strides, types and alignment. So it may take views
+    of them, but must leave all work, even a fill, to its launches. Whoever changes anything else that it reads, apart
+    from torch's TF32 setting, must call `plans.forget_plans`.
+    """
+
     card: Card
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Dirty, contiguous and aligned scratch, which lasts for one call."""
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
-        """Does what `kernel[grid](*arguments, **options)` does."""
+        """Asks for `kernel[grid](*arguments, **options)`. Tensors and descriptors go among the `arguments`."""
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+class Runner(Protocol):
+    """What runs plans: a GPU, or the interpreter."""
+
+    card: Card
+
+    def prepare(self, launch: Launch) -> Any:
+        """A step for `run`. It must keep none of the launch's tensors."""
+
+    def run(self, steps: Sequence[Any], arguments: Iterable[tuple[Any, ...]]) -> None:
+        """Runs the steps in order. In their arguments a tensor is an address, and a named tuple may be a plain one."""
+
+
+@dataclass(slots=True)
+class Pointer:
+    """As much of a tensor as Triton reads when it launches."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 def ceil_div(count: int, size: int) -> int:

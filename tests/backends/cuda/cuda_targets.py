@@ -18,7 +18,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from moe_hal import Activation
 from moe_hal.backend import ExpertWeights, Weight
-from moe_hal_cuda import kernels, table, tilings
+from moe_hal_cuda import kernels, plans, table, tilings
 from moe_hal_cuda.target import COMPILER_OPTIONS, H100, Card
 
 CARDS = {
@@ -61,17 +61,25 @@ class Recorder:
     """Notes each launch, and passes it on to `runner` if there is one."""
 
     def __init__(self, card, runner=None):
-        self.card, self.runner, self.launches = card, runner, []
-        self.kernels = table.kernels(self.selected, "a recorder")
+        self._card, self.runner, self.launches = card, runner, []
+        self.kernels = table.kernels(lambda device: self, "a recorder")
 
-    @contextmanager
-    def selected(self, device):
-        yield self
+    @property
+    def card(self):
+        return self._card
 
-    def launch(self, kernel, grid, *arguments, **options):
-        self.launches.append(Launch(kernel, grid, arguments, options))
+    @card.setter
+    def card(self, card):
+        self._card = card
+        plans.forget_plans()
+
+    def prepare(self, launch):
+        return Launch(*launch)
+
+    def run(self, steps, arguments):
+        self.launches += steps
         if self.runner is not None:
-            self.runner.launch(kernel, grid, *arguments, **options)
+            self.runner.run(list(map(self.runner.prepare, steps)), arguments)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -67,20 +66,11 @@ def test_it_declines_an_old_triton(monkeypatch):
         moe_hal_cuda.moe_hal_backend().load()
 
 
-def test_kernels_launch_with_the_tensors_device_current(machine, monkeypatch):
+def test_it_declines_an_old_card_beside_a_recent_one(machine):
     from moe_hal_cuda import gpu
 
-    steps = mock.MagicMock()
-    steps.driver.active.utils.get_device_properties.return_value = {"max_shared_mem": 1000}
-    steps.device.return_value.__exit__.return_value = False
-    monkeypatch.setattr(gpu, "driver", steps.driver)
-    monkeypatch.setattr(gpu, "_gpu", gpu.Gpu)
-    monkeypatch.setattr(torch.cuda, "device", steps.device)
-    with gpu.selected(torch.device("cuda:1")) as target:
-        assert target.card == (90, 1000)
-        assert steps.device.mock_calls == [mock.call(1), mock.call().__enter__()]
-    with pytest.raises(BackendUnavailableError, match="cuda:0 is sm_75"), gpu.selected(torch.device("cuda:0")):
-        pass
+    with pytest.raises(BackendUnavailableError, match="cuda:0 is sm_75"):
+        gpu.gpu_of(torch.device("cuda:0"))
 
 
 def test_describing_the_backend_does_not_import_triton():

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_hal.backend import empty
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
 from moe_hal_cuda.target import Target, ceil_div
 
@@ -18,7 +17,7 @@ def aux_loss(target: Target, probs: Tensor, counts: Tensor, factor: float, out: 
     tokens, width = probs.shape
     num_tiles = ceil_div(tokens, _ROWS.value) * ceil_div(width, _COLUMNS.value)
     num_parts = min(num_tiles, _MOST_PARTS.value)
-    parts = empty((num_parts,), torch.float32, probs.device)
+    parts = target.empty((num_parts,), torch.float32)
     target.launch(loss_parts_kernel, (num_parts,), strided(probs), counts, parts, tokens, width, num_tiles)
     target.launch(loss_total_kernel, (1,), parts, out, num_parts, float(factor))
 

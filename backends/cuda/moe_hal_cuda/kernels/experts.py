@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from moe_hal.backend import ExpertWeights, empty, empty_routes
+from moe_hal.backend import ExpertWeights
 from moe_hal_cuda.kernels.gemm import FirstLayer, multiply
 from moe_hal_cuda.kernels.rows import combine_rows
 from moe_hal_cuda.kernels.schedule import empty_schedule
-from moe_hal_cuda.kernels.sorting import sort_routes
+from moe_hal_cuda.kernels.sorting import empty_routes, sort_routes
 from moe_hal_cuda.target import MOST_ROWS, Target
 
 
@@ -24,14 +24,14 @@ def fused_experts(
     (num_experts, hidden_size, width), num_routes = w2.shape, ids.numel()
     if num_routes > MOST_ROWS:
         return NotImplemented
-    routes = empty_routes(ids, num_experts)
-    schedule = empty_schedule(num_routes, _likely_local_routes(ids, expert_map, num_experts), num_experts, x.device)
+    routes = empty_routes(target, ids, num_experts)
+    schedule = empty_schedule(target, num_routes, _likely_local_routes(ids, expert_map, num_experts), num_experts)
     sort_routes(target, ids, expert_map, 1, routes, schedule)
 
-    hidden = empty((num_routes, width), x.dtype, x.device)
+    hidden = target.empty((num_routes, width), x.dtype)
     first_layer = FirstLayer(routes.order, ids.shape[1], activation, preactivation)
     multiply(target, x, w13, b13, schedule, hidden, zero_tail=preactivation is not None, first_layer=first_layer)
-    rows = empty((num_routes, hidden_size), x.dtype, x.device)
+    rows = target.empty((num_routes, hidden_size), x.dtype)
     multiply(target, hidden, w2, b2, schedule, rows, zero_tail=False)
     combine_rows(target, rows, routes.slots, weights, out)
     return None

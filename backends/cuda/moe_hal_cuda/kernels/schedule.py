@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_hal.backend import empty
 from moe_hal_cuda.target import WITH_ASSERTIONS, Target, ceil_div
 from moe_hal_cuda.tilings import tile_rows
 
@@ -32,17 +31,17 @@ class Schedule(NamedTuple):
     rows: int
 
 
-def empty_schedule(num_rows: int, likely_rows: int, num_experts: int, device: torch.device) -> Schedule:
+def empty_schedule(target: Target, num_rows: int, likely_rows: int, num_experts: int) -> Schedule:
     """`likely_rows` is a guess at how many of the rows lie in a run. It only chooses the tiles."""
     rows = tile_rows(likely_rows, num_experts)
     runs = min(num_experts + 1, num_rows)
     capacity = (num_rows + runs * (rows - 1)) // rows
-    return Schedule(empty((capacity, _FIELDS.value), torch.int32, device), capacity, rows)
+    return Schedule(target.empty((capacity, _FIELDS.value), torch.int32), capacity, rows)
 
 
 def schedule_runs(target: Target, offsets: Tensor, num_rows: int) -> Schedule:
     num_experts = offsets.shape[0]
-    schedule = empty_schedule(num_rows, num_rows, num_experts, offsets.device)
+    schedule = empty_schedule(target, num_rows, num_rows, num_experts)
     grid = (min(ceil_div(num_rows, schedule.rows * _TILES_PER_PROGRAM), _MOST_PROGRAMS),)
     target.launch(schedule_kernel, grid, offsets, num_experts, num_rows, *schedule, **WITH_ASSERTIONS)
     return schedule

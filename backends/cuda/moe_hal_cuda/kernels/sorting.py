@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_hal.backend import SortedRoutes, empty
+from moe_hal.backend import SortedRoutes
 from moe_hal_cuda.kernels.rows import gather_rows
 from moe_hal_cuda.kernels.schedule import Schedule, list_runs, list_tail
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
@@ -26,6 +26,12 @@ _COUNTED_AT_ONCE = tl.constexpr(1024)
 _SPANS_AT_ONCE = tl.constexpr(8)
 _PADDED_AT_ONCE = tl.constexpr(8)
 _COPIED_COLUMNS = tl.constexpr(32)
+
+
+def empty_routes(target: Target, ids: Tensor, num_experts: int) -> SortedRoutes:
+    """Scratch for a sort with no padding."""
+    order, offsets, slots = (target.empty(shape, torch.int32) for shape in ((ids.numel(),), (num_experts,), ids.shape))
+    return SortedRoutes(order, offsets, slots)
 
 
 def sort_routes(
@@ -45,7 +51,7 @@ def sort_routes(
     span, span_counts = num_routes, out.offsets  # With one span, no counts are read.
     if num_routes > ONE_LAUNCH_ROUTES:
         span = ceil_div(num_routes, _MOST_SPANS * _COUNTED_AT_ONCE.value) * _COUNTED_AT_ONCE.value
-        span_counts = empty((ceil_div(num_routes, span), num_experts), torch.int32, ids.device)
+        span_counts = target.empty((ceil_div(num_routes, span), num_experts), torch.int32)
         target.launch(count_kernel, (span_counts.shape[0],), *routes, span_counts, span)
 
     x, rows = (None, None) if copy is None else map(strided, copy)
