@@ -90,7 +90,7 @@ class Plan:
 
     def run(self, addresses: tuple[int, ...]) -> None:
         _memory, scratch = self._allocate()  # Torch frees it in the stream's order, so it need only last this call.
-        values = [*self._constants, *addresses, *scratch]
+        values: list[Any] = [*self._constants, *addresses, *scratch]
         for build in self._builders:
             values.append(build(values))
         self._run(self._steps, [values[place] for place in self._places])
