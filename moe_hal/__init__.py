@@ -26,7 +26,7 @@ from moe_hal.ops.sort_routes import count_tokens
 from moe_hal.options import Activation, Groups
 from moe_hal.replay import Recording, record_routes, replay_routes
 from moe_hal.weights import convert
-from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal.weights.formats import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight
 from moe_hal.weights.lora import Lora
 from moe_hal.weights.quantize import quantize
 
@@ -44,10 +44,12 @@ __all__ = [
     "Fp8Weight",
     "Groups",
     "Int4Weight",
+    "Int8Weight",
     "Lora",
     "MoE",
     "MoEOutput",
     "Mxfp4Weight",
+    "Nvfp4Weight",
     "Permuted",
     "QuantizedWeight",
     "Recording",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.storage import ALL, Storage
-from moe_hal.weights.formats import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal.weights.formats import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -18,7 +18,7 @@ DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp
 _PERIOD = 1_000_003
 # The root mean square of a uniformly drawn code.
 _INT4_RMS = 4.6
-_MXFP4_RMS = 2.9
+_FP4_RMS = 2.9
 
 
 class Experts(NamedTuple):
@@ -117,11 +117,18 @@ def _random_codes(storage: Storage, shape: tuple[int, int, int], size: float, de
         codes = _laid_out(random_normal(shape, torch.float8_e4m3fn, device, 64), storage.transposed)
         needs_block = storage.transposed or storage.block[1] != ALL  # As the loaders give it.
         return Fp8Weight(codes, scales(size / 64, torch.float32), block if needs_block else None)
+    if storage.format == "int8":
+        # As a quantiser leaves them: a row's largest code is four deviations out.
+        values = _tiled(shape, device, lambda count: (32 * torch.randn(count)).clamp(-127, 127).round().to(torch.int8))
+        return Int8Weight(_laid_out(values, storage.transposed), scales(size / 32, torch.bfloat16))
     packed = integers((experts, rows, columns // 2), 0, 256)
     if storage.format == "int4":
         zeros = integers(grid, 6, 10) if storage.zero_points else None
         return Int4Weight(packed, scales(size / _INT4_RMS, torch.bfloat16), zeros)
-    exponent = 127 + round(math.log2(size / _MXFP4_RMS))
+    if storage.format == "nvfp4":
+        factor = torch.full((experts,), size / _FP4_RMS / 128, device=device)
+        return Nvfp4Weight(packed, scales(128, torch.float8_e4m3fn), factor)
+    exponent = 127 + round(math.log2(size / _FP4_RMS))
     return Mxfp4Weight(packed, integers(grid, exponent - 1, exponent + 1))
 
 

@@ -52,7 +52,7 @@ class Limits:
 
 def _integer_inputs(contender: Contender, dtype: torch.dtype) -> torch.dtype | None:
     """The narrowest integers that the forward pass may use."""
-    if contender.storage.format not in ("int4", "mxfp4"):
+    if contender.storage.format in ("dense", "fp8"):
         return None
     if contender.quantizes_activations:
         return torch.int8

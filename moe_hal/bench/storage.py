@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moe_hal.bench.presets import Layer
-from moe_hal.weights.formats import FORMATS, MXFP4_GROUP_SIZE, WHOLE_ROW
+from moe_hal.weights.formats import FORMAT_TYPES, FORMATS, MXFP4_GROUP_SIZE, NVFP4_GROUP_SIZE, WHOLE_ROW
 
 # As a side of a block: all of a matrix's rows, or all of its columns.
 ALL = WHOLE_ROW
@@ -29,7 +29,7 @@ class Storage:
     def __str__(self) -> str:
         rows, columns = self.block
         scales = _BLOCK_NAMES.get(self.block, f"g{columns}" if rows == 1 else f"{rows}x{columns}")
-        words = [scales] if self.format in ("fp8", "int4") else []
+        words = [scales] if self.format in ("fp8", "int8", "int4") else []
         return " ".join([self.format, *words, *["zero points"] * self.zero_points, *["transposed"] * self.transposed])
 
     def fits(self, layer: Layer) -> bool:
@@ -43,12 +43,12 @@ class Storage:
     def _width_unit(self) -> int:
         if self.format in ("dense", "fp8"):
             return 1
-        return 2 if self.block[1] == ALL else self.block[1]
+        return FORMAT_TYPES[self.format].packing if self.block[1] == ALL else self.block[1]
 
 
 def usual_storage(format: str, group_size: int = 32) -> Storage:
     """What most checkpoints in that format hold. `group_size` is for int4."""
     if format not in FORMATS:
         raise ValueError(f"a format must be one of {', '.join(FORMATS)}, but is {format!r}")
-    blocks = {"fp8": _FP8_BLOCK, "int4": (1, group_size), "mxfp4": (1, MXFP4_GROUP_SIZE)}
-    return Storage(format, blocks.get(format, (ALL, ALL)))
+    groups = {"int8": ALL, "int4": group_size, "mxfp4": MXFP4_GROUP_SIZE, "nvfp4": NVFP4_GROUP_SIZE}
+    return Storage(format, (1, groups[format]) if format in groups else _FP8_BLOCK if format == "fp8" else (ALL, ALL))

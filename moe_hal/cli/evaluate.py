@@ -28,8 +28,10 @@ _CHARACTERS_FOR_A_TOKEN = 64
 class Format(str, Enum):
     original = "original"
     fp8 = "fp8"
+    int8 = "int8"
     int4 = "int4"
     mxfp4 = "mxfp4"
+    nvfp4 = "nvfp4"
 
 
 def evaluate(

@@ -28,8 +28,10 @@ QuantizeActivationsOption = Annotated[
 
 class Quantization(str, Enum):
     fp8 = "fp8"
+    int8 = "int8"
     int4 = "int4"
     mxfp4 = "mxfp4"
+    nvfp4 = "nvfp4"
 
 
 def generate(

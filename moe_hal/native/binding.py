@@ -27,6 +27,7 @@ DTYPE_CODES = {
     torch.bfloat16: 1,
     torch.float16: 2,
     torch.uint8: 3,
+    torch.int8: 3,
     torch.float8_e4m3fn: 3,
     torch.bool: 3,
     torch.int16: 4,
@@ -120,7 +121,8 @@ def _packer(fields: tuple[Any, ...], tensors: list[Tensor]) -> tuple[tuple[bytes
 
 
 def _weight(weight: Weight) -> tuple[Any, ...]:
-    return FORMATS.index(weight.format), *weight[1:], weight.quantize_activations
+    zeros = weight.zeros if weight.factor is None else None
+    return FORMATS.index(weight.format), *weight[1:3], zeros, *weight[4:], weight.quantize_activations, weight.factor
 
 
 def _activation(activation: Activation) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""A schema takes no named tuple, so a weight travels as five arguments: data, scale, zero points, format and blocks."""
+"""A schema takes no named tuple, so a weight travels as its data, scale, zeros (or factor), format and blocks."""
 
 from operator import methodcaller
 from typing import Any
@@ -58,7 +58,7 @@ def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Te
         raise type(error)(f"{name}: {error}") from None
     checks.check_shape(name, quantized.shape, legend, sizes)
     operand = quantized.operand()
-    as_bytes = data.dtype is torch.uint8 and operand.data.dtype is not torch.uint8  # As a layer stores FP8.
+    as_bytes = data.dtype is torch.uint8 and operand.data.dtype is not torch.uint8  # As a layer stores codes.
     same_tensors = (operand.data is data or as_bytes) and operand.scale is scale and operand.zeros is zeros
     if not same_tensors or (data.numel() and blocks[0] and blocks != operand[4:]):
         raise TypeError(f"{name} does not hold {format} in the form that this call was traced with")

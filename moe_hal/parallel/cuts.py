@@ -51,6 +51,8 @@ class WeightCut(NamedTuple):
         return dataclasses.replace(whole, **parts)
 
     def of(self, field: str) -> Cut | None:
+        if field == "factor":  # It belongs to a whole matrix, or to gate or up.
+            return self.data if self.data.dim == 0 else None
         return self.scale if field in ("scale", "zeros") else self.data
 
 

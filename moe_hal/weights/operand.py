@@ -15,7 +15,7 @@ FORMAT_TYPES: dict[str, type[QuantizedWeight]] = {}
 
 # Block rows, block columns and parts.
 Blocks = tuple[int, int, int]
-# A schema takes no named tuple, so a weight reaches an op as its data, scale, zero points, format and blocks.
+# A schema takes no named tuple, so a weight reaches an op as its data, scale, extra tensor, format and blocks.
 WeightArguments = tuple[Tensor, Tensor | None, Tensor | None, str, Blocks]
 
 
@@ -30,9 +30,11 @@ class Weight(NamedTuple):
 
     Attributes:
         format: `"dense"`, or a name that `quantize` takes.
-        data: [E, out, in] floats or e4m3fn codes; for int4 and mxfp4, uint8 [E, out, in/2], low nibble first.
-        scale: [E, row blocks, column blocks] in fp32, bf16 or fp16; for mxfp4, uint8 exponents biased by 127.
-        zeros: For int4, uint8 in the shape of `scale`; None means 8.
+        data: [E, out, in] floats, or e4m3fn or int8 codes; for 4-bit codes, uint8 [E, out, in/2], low nibble first.
+        scale: [E, row blocks, column blocks] in fp32, bf16 or fp16; for mxfp4, uint8 exponents biased by 127; for
+            nvfp4, e4m3fn.
+        zeros: For int4, uint8 in the shape of `scale`; None means 8. nvfp4 has no zero points, and its `factor`
+            travels in their place.
     """
 
     format: str
@@ -49,6 +51,11 @@ class Weight(NamedTuple):
         return shape_of(self)
 
     @property
+    def factor(self) -> Tensor | None:
+        """For nvfp4, what multiplies every element besides: fp32 [E], or [E, 2] for each half of the rows."""
+        return None if self.zeros is None or FORMAT_TYPES[self.format].extra != "factor" else self.zeros
+
+    @property
     def quantize_activations(self) -> bool:
         """Whether the rows that meet this weight may be rounded to 8 bits, as `moe_hal.reference.kernels` specifies.
 
@@ -62,6 +69,9 @@ class Weight(NamedTuple):
             return self.data[index].to(dtype)
         descriptor = FORMAT_TYPES[self.format]
         codes, scale = descriptor.decode(self.data[index], self.scale[index], torch.promote_types(dtype, torch.float32))
+        if self.factor is not None:
+            runs: Tensor = (codes * self._spread(scale)).unflatten(0, (self.factor[index].numel(), -1))
+            return (runs * self.factor[index].reshape(-1, 1, 1)).flatten(0, 1).to(dtype)
         if self.zeros is not None or descriptor.default_zero:
             codes = codes - (descriptor.default_zero if self.zeros is None else self._spread(self.zeros[index]))
         return (codes * self._spread(scale)).to(dtype)

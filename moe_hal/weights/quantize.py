@@ -23,9 +23,10 @@ def quantize(
 
     Args:
         weight: Floats [E, out, in], with any strides. A NaN or an infinity is an error.
-        format: `"fp8"`, `"int4"` or `"mxfp4"`, for an `Fp8Weight`, `Int4Weight` or `Mxfp4Weight`.
-        group_size: How many columns of a row share a scale, or -1 for the whole row. FP8 takes any size, and the whole
-            row by default. int4 takes 32 (the default), 64, 128, 256 or the whole row. MXFP4 always has 32.
+        format: `"fp8"`, `"int8"`, `"int4"`, `"mxfp4"` or `"nvfp4"`, for an `Fp8Weight`, an `Int8Weight`, and so on.
+        group_size: How many columns of a row share a scale, or -1 for the whole row. FP8 takes any size, and int8 and
+            int4 take 32, 64, 128 or 256. The default is 32 for int4, and the whole row for the other two. MXFP4 always
+            has 32, and NVFP4 16.
         zero_points: For int4, give each group a zero point: a byte more, and a closer fit.
     """
     _check_weight(weight)
@@ -80,15 +81,18 @@ def _fill(result: QuantizedWeight, weight: Tensor, size: int) -> None:
     limit = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)
     elements = _ELEMENTS_FOR_A_THREAD * torch.get_num_threads() if weight.is_cpu else _ELEMENTS_FOR_AN_ACCELERATOR
     rows_at_once = max(1, elements // columns)
-    for expert in range(experts):
+    zero_points = target.zeros if result.takes_zero_points else None
+    for expert, factor in enumerate([1.0] * experts if target.factor is None else target.factor.tolist()):
         for start in range(0, rows, rows_at_once):
             place = (expert, slice(start, start + rows_at_once))
             values = weight[place].float().contiguous()
+            if factor != 1:
+                values = values / factor
             if columns % size:
                 values = torch.nn.functional.pad(values, (0, -columns % size))
-            codes, scale, zeros = result.round(values.view(-1, size), limit, target.zeros is not None)
+            codes, scale, zeros = result.round(values.view(-1, size), limit / factor, zero_points is not None)
             codes = codes.view(values.shape)[:, :columns]
             target.data.view(torch.uint8)[place] = codes if result.packing == 1 else pack_nibbles(codes)
-            for grid, found in ((target.scale, scale), (target.zeros, zeros)):
+            for grid, found in ((target.scale, scale), (zero_points, zeros)):
                 if grid is not None and found is not None:
                     grid[place] = found.view(len(values), -1)

@@ -34,7 +34,7 @@ class StoredWeight(nn.Module):
     """Takes the place of an [E, out, in] parameter. It moves between devices with its module, and ignores casts.
 
     Attributes:
-        codes: uint8, for FP8 too, so that code which casts every float tensor passes them by.
+        codes: uint8, for FP8 and int8 too, so that code which casts every float tensor passes them by.
         layout: Says what the other tensors are; see `moe_hal.weights.stored_form`.
         float_type, trainable: What it would have as a parameter. The type follows casts.
     """
@@ -42,11 +42,12 @@ class StoredWeight(nn.Module):
     codes: Tensor
     scale: Tensor
     zeros: Tensor | None
+    factor: Tensor | None
     layout: Tensor
     float_type = torch.float32
     trainable = True
-    # A second tensor on the scales' memory, which outlives a cast of the first.
-    _uncast_scale: tuple[Tensor, ...] = ()
+    # Second tensors on the memory of the scales and any factor, which outlive a cast of the first.
+    _uncast: tuple[Tensor, ...] = ()
 
     def __init__(
         self, weight: QuantizedWeight, float_type: torch.dtype = torch.float32, trainable: bool = True
@@ -75,7 +76,7 @@ class StoredWeight(nn.Module):
         if is_dynamo_compiling() or scale.dtype is not self._scale_type or not self._knows(buffers["layout"]):
             parts = self._parts()
             return self._type.arguments_of(*parts)
-        return self._type.arguments_of(buffers["codes"], scale, buffers["zeros"], self._blocks)
+        return self._type.arguments_of(buffers["codes"], scale, buffers[self._type.extra], self._blocks)
 
     def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Blocks]:
         buffers: dict[str, Any] = self._buffers
@@ -83,22 +84,29 @@ class StoredWeight(nn.Module):
             self._follow_layout(buffers["layout"])
         elif is_exporting():
             self._assert_layout(buffers["layout"])
-        scale = buffers["scale"] if buffers["scale"].dtype is self._scale_type else self._undo_cast(buffers["scale"])
-        return buffers["codes"], scale, buffers["zeros"], self._blocks
+        if buffers["scale"].dtype is not self._scale_type:  # No cast leaves the e4m3 scales of a factor as they were.
+            buffers = {**buffers, **self._undo_casts()}
+        return buffers["codes"], buffers["scale"], buffers[self._type.extra], self._blocks
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
         # FSDP and others cast buffers without telling their module, but come through here to find them.
         if not is_traced() and self.scale.dtype is self._scale_type:
-            self._uncast_scale = (self.scale.detach(),) if is_plain(self.scale) else ()
+            self._uncast = tuple(each.detach() for each in self._floats().values()) if is_plain(self.scale) else ()
         if not torch.compiler.is_compiling() and (trainable := requested_trainability()) is not None:
             self.trainable = trainable
         yield from super().named_modules(*arguments, **options)
 
-    def _undo_cast(self, cast: Tensor) -> Tensor:
-        scale = undo_cast(cast, self._uncast_scale[0] if self._uncast_scale else None, by_element=False)
+    def _floats(self) -> dict[str, Tensor]:
+        return {part: each for part in ("scale", "factor") if (each := self._buffers.get(part)) is not None}
+
+    def _undo_casts(self) -> dict[str, Tensor]:
+        restored = {
+            part: undo_cast(cast, self._uncast[place] if self._uncast else None, by_element=False)
+            for place, (part, cast) in enumerate(self._floats().items())
+        }
         if not torch.compiler.is_compiling():
-            self._buffers["scale"] = scale
-        return scale
+            self._buffers.update(restored)
+        return restored
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The [E, out, in] values, for a parameter."""
@@ -117,7 +125,7 @@ class StoredWeight(nn.Module):
         """Forward reads these copies, since reading a tensor would wait for the device."""
         self.format, self.shape = weight.format, weight.shape
         self._type, self._blocks, self._layout = type(weight), weight.blocks, layout_of(weight)
-        self._scale_type, self._uncast_scale = weight.tensors()["scale"].dtype, ()
+        self._scale_type, self._uncast = weight.tensors()["scale"].dtype, ()
 
     @torch.inference_mode(False)  # An inference tensor does not count its changes.
     def _renew_layout(self) -> None:
@@ -167,7 +175,7 @@ class StoredWeight(nn.Module):
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
         self.unwrap()  # It notices loads and undoes casts.
-        self._uncast_scale = ()
+        self._uncast = ()
         self.float_type = fn(torch.empty(0, dtype=self.float_type, device=self.device)).dtype
         for part, tensor in self._buffers.items():
             if tensor is not None and part != "layout":
@@ -194,13 +202,13 @@ class StoredWeight(nn.Module):
             with torch.inference_mode(False):
                 state_dict[f"{prefix}layout"] = torch.tensor(self._layout, device=entries["codes"].device)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
-        self._uncast_scale = ()
+        self._uncast = ()
         if entries:  # So that the next forward, which a graph may be capturing, need not read the layout.
             self._layout_id, self._layout_changes = id(self.layout), self.layout._version
 
     def __getstate__(self) -> Any:
         self._follow_casts()
-        return super().__getstate__() | {"_uncast_scale": ()}  # type: ignore[no-untyped-call]
+        return super().__getstate__() | {"_uncast": ()}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -76,7 +76,7 @@ def read_stored(entries: Mapping[str, Any], name: str) -> QuantizedWeight:
     descriptor = next(descriptor for descriptor in FORMAT_TYPES.values() if descriptor.number == number)
     blocks = (block_rows, block_columns, contents % _BYTE)
     try:
-        weight = descriptor.from_parts(entries["codes"], entries["scale"], entries.get("zeros"), blocks)
+        weight = descriptor.from_parts(entries["codes"], entries["scale"], entries.get(descriptor.extra), blocks)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name}: {error}") from error
     if unused := sorted(entries.keys() - {"layout", "codes", *weight.tensors()}):

@@ -75,7 +75,7 @@ def test_info_separates_own_kernels_from_stand_ins():
     assert "abacus (from temporary): available detail ten [bold]beads" in text
     assert "own kernels grouped_gemm reference stands in select_topk, sort_routes," in text
     assert "weight formats dense 8-bit activations never" in text
-    assert "8-bit activations with fp8, int4, mxfp4, if quantize_activations is set" in text
+    assert "8-bit activations with fp8, int4, mxfp4, int8, nvfp4, if quantize_activations is set" in text
 
 
 def test_info_says_why_a_backend_is_unavailable():

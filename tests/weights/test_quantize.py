@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import moe_hal
-from moe_hal import Fp8Weight, Int4Weight, Mxfp4Weight, quantize
+from moe_hal import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nvfp4Weight, quantize
 
 RECIPES = {
     "fp8": {"format": "fp8"},
@@ -14,8 +14,12 @@ RECIPES = {
     "int4-64-zero-points": {"format": "int4", "group_size": 64, "zero_points": True},
     "int4-whole-row": {"format": "int4", "group_size": -1},
     "mxfp4": {"format": "mxfp4"},
+    "int8": {"format": "int8"},
+    "int8-32": {"format": "int8", "group_size": 32},
+    "nvfp4": {"format": "nvfp4"},
 }
-ERRORS = {"fp8": 0.03, "int4": 0.11, "mxfp4": 0.125}
+TYPES = {"fp8": Fp8Weight, "int4": Int4Weight, "mxfp4": Mxfp4Weight, "int8": Int8Weight, "nvfp4": Nvfp4Weight}
+ERRORS = {"fp8": 0.03, "int4": 0.11, "mxfp4": 0.125, "int8": 0.008, "nvfp4": 0.095}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 each_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
@@ -39,7 +43,7 @@ def test_comes_close_and_leaves_its_input_alone(recipe, dtype):
     weight = normal(3, 10, 128).to(dtype).requires_grad_()
     before = weight.detach().clone()
     result = quantize(weight, **recipe)
-    assert type(result) is {"fp8": Fp8Weight, "int4": Int4Weight, "mxfp4": Mxfp4Weight}[recipe["format"]]
+    assert type(result) is TYPES[recipe["format"]]
     assert result.shape == weight.shape
     assert error(result.dequantize(), weight) < ERRORS[recipe["format"]]
     assert torch.equal(weight, before)
@@ -67,7 +71,8 @@ def test_stays_finite_at_both_ends_of_the_type(recipe, dtype):
     assert not values[0].any()
     assert values[1].abs().max() <= info.tiny
     assert error(values[2:], weight[2:]) < 0.26
-    scale = result.scale.view(torch.float8_e8m0fnu).float() if recipe["format"] == "mxfp4" else result.scale
+    scale = (result.scale.view(torch.float8_e8m0fnu) if recipe["format"] == "mxfp4" else result.scale).float()
+    scale = scale * result.factor[:, None, None] if recipe["format"] == "nvfp4" else scale
     assert ((scale == 0) | (scale.abs() >= torch.finfo(torch.float32).tiny)).all()
 
 
@@ -97,6 +102,15 @@ def test_zero_points_use_every_code_on_values_of_one_sign():
     assert torch.equal(result.dequantize(), weight)
 
 
+def test_nvfp4_beats_plain_rounding_and_is_exact_in_bf16():
+    groups = normal(1, 512, 1, 16)
+    scale = (groups.abs().amax(-1, keepdim=True) / 6).to(torch.float8_e4m3fn).float()
+    nearest = E2M1[(groups.abs()[..., None] / scale[..., None] - E2M1).abs().argmin(-1)] * scale
+    values = quantize(groups.flatten(2), "nvfp4").dequantize()
+    assert error(values, groups.flatten(2)) < 0.92 * error(nearest, groups.abs())
+    assert torch.equal(values.bfloat16().float(), values)
+
+
 def test_mxfp4_gives_a_group_of_zeros_a_negligible_scale():
     weight = torch.cat((torch.zeros(1, 1, 32), torch.full((1, 1, 32), 2.0**-20)), 2)
     result = quantize(weight, "mxfp4")
@@ -120,6 +134,8 @@ def test_mxfp4_finds_each_group_its_best_power_of_two():
         ("int4", torch.arange(32.0) % 15 - 7),
         ("int4", torch.ones(32)),
         ("mxfp4", torch.cat((E2M1, -E2M1)).repeat(2)),
+        ("nvfp4", torch.cat((E2M1, -E2M1, 0.75 * E2M1.clamp(max=4), E2M1.clamp(max=4) * 0))),
+        ("int8", torch.arange(-127.0, 128)),
         ("fp8", torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()),
     ],
 )
@@ -160,7 +176,10 @@ def test_a_value_that_is_not_finite_is_pointed_out(bad):
 @pytest.mark.parametrize(
     ("columns", "options", "message"),
     [
-        (64, {"format": "int8"}, r"one of \('fp8', 'int4', 'mxfp4'\)"),
+        (64, {"format": "int3"}, r"one of \('fp8', 'int4', 'mxfp4', 'int8', 'nvfp4'\)"),
+        (96, {"format": "int8", "group_size": 64}, r"32 or -1 \(the whole row\) for rows of 96.*an int8 group"),
+        (64, {"format": "nvfp4", "group_size": 32}, "always has groups of 16"),
+        (24, {"format": "nvfp4"}, "multiple of 16"),
         (192, {"format": "int4", "group_size": 128}, r"32 or 64 or -1 \(the whole row\) for rows of 192"),
         (64, {"format": "int4", "group_size": 16}, "32 or 64 or -1"),
         (24, {"format": "int4"}, r"must be -1 \(the whole row\) for rows of 24"),

@@ -6,11 +6,10 @@ import torch
 from moe_hal import MoE
 
 
-def entries(layout, codes, scale, zeros=None):
+def entries(layout, codes, scale, zeros=None, factor=None):
     """Both weights of one ungated expert of 32 by 32, with the same 16 or 32 bytes in each row."""
     parts = {"layout": torch.tensor(layout), "codes": torch.tensor([[codes] * 32], dtype=torch.uint8), "scale": scale}
-    if zeros is not None:
-        parts["zeros"] = zeros
+    parts |= {part: tensor for part, tensor in (("zeros", zeros), ("factor", factor)) if tensor is not None}
     return {f"experts.{weight}.{part}": tensor for weight in ("w13", "w2") for part, tensor in parts.items()}
 
 
@@ -25,6 +24,8 @@ LAYOUTS = {
     "int4": {1: [1, 2, 0, 0, 1], 2: [2, 2, 0, 0, 0x0301]},
     "int4-zeros": {1: [1, 2, 0, 0, 1], 2: [2, 2, 0, 0, 0x010201]},
     "mxfp4": {1: [1, 3, 0, 0, 1], 2: [2, 3, 0, 0, 0x0101]},
+    "int8": {2: [2, 4, 0, 0, 0x0301]},
+    "nvfp4": {2: [2, 5, 0, 0, 0x04000501]},
 }
 TENSORS = {
     "fp8": ([0x38, 0xC4] * 16, torch.tensor([0.5])),
@@ -32,6 +33,8 @@ TENSORS = {
     "int4": ([0xF1] * 16, by_row(-2, torch.bfloat16)),
     "int4-zeros": ([0xF1] * 16, by_row(2, torch.float16), by_row(3, torch.uint8)),
     "mxfp4": ([0xF1] * 16, by_row(129, torch.uint8)),
+    "int8": ([0x80, 0x05] * 16, by_row(0.5, torch.bfloat16)),
+    "nvfp4": ([0xF1] * 16, torch.tensor([[[1.0, 4]] * 32]).to(torch.float8_e4m3fn), None, torch.tensor([[2.0, 3]])),
 }
 VALUES = {
     "fp8": [[0.5, -1.5] * 16] * 32,
@@ -39,6 +42,8 @@ VALUES = {
     "int4": [[14, -14] * 16] * 32,
     "int4-zeros": [[-4, 24] * 16] * 32,
     "mxfp4": [[2, -24] * 16] * 32,
+    "int8": [[-64, 2.5] * 16] * 32,
+    "nvfp4": [[1, -12] * 8 + [4, -48] * 8] * 16 + [[1.5, -18] * 8 + [6, -72] * 8] * 16,
 }
 
 
@@ -53,8 +58,7 @@ def loaded(state):
     return module
 
 
-@pytest.mark.parametrize("form", LAYOUTS)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("form", "version"), [(form, version) for form in LAYOUTS for version in LAYOUTS[form]])
 def test_every_version_is_read_and_the_last_is_written(form, version):
     module = loaded(stored(form, version))
     assert module.experts.w2.unwrap().dequantize().tolist() == [VALUES[form]]
@@ -93,6 +97,9 @@ def test_a_damaged_or_newer_weight_is_refused(version, part, tensor, message):
         ("int4-zeros", "zeros", None, r"w13\.zeros is missing, though"),
         ("int4", "zeros", by_row(3, torch.uint8), r"w13\.zeros belongs to another weight"),
         ("int4", "factor", torch.ones(1), r"w13\.factor belongs to another weight"),
+        ("nvfp4", "factor", None, r"w13\.factor is missing, though"),
+        ("nvfp4", "factor", torch.ones(1, 3), r"factor must have shape \[1\] or \[1, 2\]"),
+        ("nvfp4", "factor", torch.ones(1, 2).bfloat16(), "says torch.float32; it was cast"),
         ("fp8", "scale", torch.tensor([0.5]).bfloat16(), "says torch.float32; it was cast"),
         ("mxfp4", "scale", by_row(129, torch.bfloat16), "says torch.uint8; it was cast"),
     ],

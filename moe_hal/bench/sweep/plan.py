@@ -130,7 +130,9 @@ def _unusual(usual: Storage, group_sizes: Sequence[int], layer: Layer) -> list[S
     if usual.format == "int4":
         groups = [usual_storage("int4", size) for size in group_sizes]
         return [*groups[1:], *(replace(storage, zero_points=True) for storage in groups), transposed]
-    # MXFP4 is always stored by output row, and gpt-oss's dense weights are transposed already.
+    if usual.format == "int8":
+        return [*(replace(usual, block=(1, size)) for size in group_sizes), transposed]
+    # FP4 is always stored by output row, and gpt-oss's dense weights are transposed already.
     return [transposed] if usual.format == "dense" and not layer.gpt_oss else []
 
 

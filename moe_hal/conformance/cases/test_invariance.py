@@ -15,7 +15,7 @@ from moe_hal.conformance.kit.inputs import LAYOUTS, Arguments, ints, normal
 from moe_hal.conformance.kit.kernel_calls import AnyWeight
 from moe_hal.conformance.kit.layer import layer_arguments, moe_layer
 from moe_hal.conformance.kit.probes import zeroed
-from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, mxfp4
+from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, int8, mxfp4, nvfp4
 from moe_hal.conformance.kit.shapes import standard
 from moe_hal.conformance.kit.subject import Operator, Subject, on_cpu
 from moe_hal.conformance.kit.trees import map_tensors, named_tensors
@@ -128,6 +128,11 @@ DEEP_WEIGHTS: dict[str, tuple[Maker, int]] = {
     "int4-256": (partial(int4, group=256, zeros=True), 768),
     "int4-row": (partial(int4, group=None, zeros=True), 70),
     "mxfp4": (mxfp4, 736),
+    "int8-32": (int8, 2144),
+    "int8-128": (partial(int8, group=128), 384),
+    "int8-row": (partial(int8, group=None), 333),
+    "nvfp4": (nvfp4, 1120),
+    "nvfp4-odd": (nvfp4, 1072),
 }
 
 

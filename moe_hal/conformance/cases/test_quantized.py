@@ -1,4 +1,4 @@
-"""FP8, int4 and MXFP4 weights, through `grouped_gemm` in both directions and through `fused_experts`."""
+"""Quantised weights, through `grouped_gemm` in both directions and through `fused_experts`."""
 
 from functools import partial
 
@@ -6,11 +6,20 @@ import pytest
 import torch
 from torch import Tensor
 
-from moe_hal import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight, fused_experts, grouped_gemm
+from moe_hal import (
+    Fp8Weight,
+    Int4Weight,
+    Int8Weight,
+    Mxfp4Weight,
+    Nvfp4Weight,
+    QuantizedWeight,
+    fused_experts,
+    grouped_gemm,
+)
 from moe_hal.conformance.kit import compare, inputs, kernel_calls
 from moe_hal.conformance.kit.bounds import assert_equal, assert_near
 from moe_hal.conformance.kit.inputs import LAYOUTS, ints, normal, offsets_of, run_rows
-from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, mxfp4
+from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, int8, mxfp4, nvfp4
 from moe_hal.conformance.kit.shapes import ACTIVATIONS, named, standard
 from moe_hal.conformance.kit.subject import Subject
 from moe_hal.conformance.kit.trees import map_tensors
@@ -39,6 +48,11 @@ FORMS = {
     "mxfp4_one_group": (mxfp4, 35, 32),
     "mxfp4_three_groups": (mxfp4, 19, 96),
     "mxfp4_nine_groups": (mxfp4, 8, 288),
+    "int8_32": (partial(int8, scale_dtype=BF16), 35, 96),
+    "int8_128": (partial(int8, group=128, scale_dtype=FP16), 9, 256),
+    "int8_whole_row": (partial(int8, group=None), 19, 71),
+    "nvfp4_one_group": (nvfp4, 35, 16),
+    "nvfp4_five_groups_in_halves": (nvfp4, 42, 80),
     "fp8_large": standard(partial(fp8, block=(128, 128)), 391, 1100),
     "fp8_large_per_row": standard(partial(fp8, grid=(-1, 1)), 391, 1100),
     "int4_large": standard(partial(int4, group=128, zeros=True), 391, 1152),
@@ -46,6 +60,11 @@ FORMS = {
     "int4_large_256_zeros": standard(partial(int4, group=256, zeros=True), 130, 768),
     "int4_large_whole_row": standard(partial(int4, group=None), 391, 1102),
     "mxfp4_large": standard(mxfp4, 391, 1120),
+    "int8_large_64": standard(partial(int8, group=64), 130, 576),
+    "int8_large_256": standard(partial(int8, group=256), 130, 768),
+    "int8_large_whole_row": standard(partial(int8, group=None), 391, 1101),
+    "nvfp4_large": standard(nvfp4, 390, 1136),
+    "nvfp4_large_one_factor": standard(partial(nvfp4, halves=False), 128, 1152),
 }
 
 # How to make w13 and w2, H, I and the activation.
@@ -61,10 +80,15 @@ EXPERT_FORMS = {
     "mxfp4_gpt_oss": (mxfp4, mxfp4, 64, 32, "gpt_oss"),
     "mxfp4_silu": (mxfp4, mxfp4, 32, 64, "silu"),
     "mxfp4_relu2": (mxfp4, mxfp4, 32, 32, "relu2"),
+    "int8": (partial(int8, group=None), int8, 37, 32, "silu"),
+    "nvfp4": (nvfp4, partial(nvfp4, halves=False), 48, 16, "silu"),
+    "nvfp4_gpt_oss": (nvfp4, nvfp4, 32, 48, "gpt_oss"),
     "two_formats": (fp8, mxfp4, 37, 32, "silu"),
     "fp8_large": standard(partial(fp8, block=(128, 128), parts=2), partial(fp8, block=(128, 128)), 400, 300, "silu"),
     "int4_large": standard(partial(int4, group=128, zeros=True), partial(int4, group=64), 384, 320, "silu"),
     "mxfp4_large": standard(mxfp4, mxfp4, 352, 288, "gpt_oss"),
+    "int8_large": standard(partial(int8, group=128), partial(int8, group=None), 384, 300, "silu"),
+    "nvfp4_large": standard(nvfp4, nvfp4, 352, 304, "silu"),
 }
 
 
@@ -179,6 +203,29 @@ def test_mxfp4_scales_far_from_one(subject: Subject) -> None:
     weight = Mxfp4Weight(torch.full((1, 5, 16), 0x22, dtype=torch.uint8), scales.view(1, 5, 1))
     result = subject.run(grouped_gemm, rows=torch.eye(32)[:1], weight=weight, offsets=ints([1]))
     assert_near(result, [[2.0**-125, 2.0**-87, 2.0**73, 2.0**123, torch.nan]])
+
+
+def test_every_int8_code(subject: Subject, dtype: torch.dtype) -> None:
+    codes = torch.arange(-128, 128).view(8, 32)
+    weight = Int8Weight(codes.to(torch.int8)[None], torch.full((1, 8, 1), 0.25))
+    assert_equal(decoded(subject, weight, dtype), codes / 4)
+
+
+def test_every_nvfp4_code(subject: Subject, dtype: torch.dtype) -> None:
+    """Each half of a row has its own scale, and each half of the rows its own factor."""
+    packed, nibbles = every_byte()
+    magnitudes, scale = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), torch.tensor([[0.875, -20]]).repeat(16, 1)
+    weight = Nvfp4Weight(packed, scale.to(torch.float8_e4m3fn)[None], torch.tensor([[0.5, 4]]))
+    expected = torch.cat((magnitudes, -magnitudes))[nibbles] * scale.repeat_interleave(16, 1)
+    assert_equal(decoded(subject, weight, dtype), expected * torch.tensor([0.5, 4]).repeat_interleave(8)[:, None])
+
+
+def test_every_nvfp4_scale(subject: Subject, dtype: torch.dtype) -> None:
+    """Row r has scale r, and code 2, which is 1.0."""
+    scale = torch.arange(256).to(torch.uint8).view(1, 256, 1).view(torch.float8_e4m3fn)
+    weight = Nvfp4Weight(torch.full((1, 256, 8), 0x22, dtype=torch.uint8), scale, torch.ones(1))
+    result = subject.run(grouped_gemm, rows=torch.eye(16, dtype=dtype)[:1], weight=weight, offsets=ints([1]))
+    assert_equal(result[0], scale.float().flatten())
 
 
 def every_byte() -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from moe_hal.conformance.kit import compare, elementwise, inputs, probes
 from moe_hal.conformance.kit.bounds import assert_equal, assert_same_bits
 from moe_hal.conformance.kit.inputs import LAYOUTS, ints, normal
 from moe_hal.conformance.kit.probes import EXTREME_WEIGHTS, FEW, MANY
-from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, mxfp4
+from moe_hal.conformance.kit.quantized import FORMATS, Maker, fp8, int4, int8, mxfp4, nvfp4
 from moe_hal.conformance.kit.shapes import ACTIVATIONS, named, standard
 from moe_hal.conformance.kit.subject import Subject
 from moe_hal.conformance.kit.trees import map_tensors
@@ -34,6 +34,10 @@ FORMS = {
     "int4_whole_row": (partial(int4, group=None), 352),
     "int4_whole_row_zeros": (partial(int4, group=None, zeros=True), 134),
     "mxfp4": (mxfp4, 160),
+    "int8_32": (partial(int8, scale_dtype=BF16), 160),
+    "int8_128": (partial(int8, group=128), 256),
+    "int8_whole_row": (partial(int8, group=None), 165),
+    "nvfp4": (nvfp4, 176),
 }
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_hal import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nvfp4Weight, QuantizedWeight
 from moe_hal.conformance.kit import hostile
 
 # Backends stream the weights for a few rows, and tile them for many.
@@ -27,7 +27,7 @@ def zeroed(weight: QuantizedWeight, where: Tensor) -> QuantizedWeight:
     (name, stored), *_ = weight.tensors().items()
     operand, codes = weight.operand(), stored.view(torch.uint8)
     zero = torch.tensor(weight.default_zero, dtype=torch.uint8)
-    if operand.zeros is not None:
+    if operand.zeros is not None and weight.takes_zero_points:
         zero = operand.zeros.repeat_interleave(operand.block_columns, 2)
     if weight.packing == 1:
         codes = torch.where(where, zero, codes)
@@ -71,9 +71,22 @@ def _extreme_int4(width: int, group: int, zeros: bool) -> Int4Weight:
     return Int4Weight(packed, scale, points.contiguous() if zeros else None)
 
 
+def _extreme_int8(width: int, group: int) -> Int8Weight:
+    codes = _extreme_bytes([[0x80, 0x80], [0x7F, 0x7F], [0x80, 0x7F], [0x7F, 0x80]], width)
+    return Int8Weight(codes.view(torch.int8), torch.full((1, _OUT, width // group), 2.0**-15))
+
+
+def _extreme_fp4_codes(width: int) -> Tensor:
+    return _extreme_bytes([[byte, byte] for byte in (0x77, 0xFF, 0x7F, 0xF7)], width // 2)
+
+
 def _extreme_mxfp4(width: int) -> Mxfp4Weight:
-    packed = _extreme_bytes([[byte, byte] for byte in (0x77, 0xFF, 0x7F, 0xF7)], width // 2)
-    return Mxfp4Weight(packed, torch.full((1, _OUT, width // 32), 120, dtype=torch.uint8))
+    return Mxfp4Weight(_extreme_fp4_codes(width), torch.full((1, _OUT, width // 32), 120, dtype=torch.uint8))
+
+
+def _extreme_nvfp4(width: int) -> Nvfp4Weight:
+    scale = torch.full((1, _OUT, width // 16), 448.0).to(torch.float8_e4m3fn)
+    return Nvfp4Weight(_extreme_fp4_codes(width), scale, torch.full((1,), 2.0**-16))
 
 
 # One expert whose codes are all at an end of their range, so that integer sums are as large as they can be.
@@ -84,4 +97,7 @@ EXTREME_WEIGHTS: dict[str, Callable[[], QuantizedWeight]] = {
     # 32,767 · 15 · 4,608 overflows 32 bits.
     "int4_whole_row_zeros": partial(_extreme_int4, 4608, 4608, zeros=True),
     "mxfp4": partial(_extreme_mxfp4, 256),
+    # So does 32,767 · 128 · 640.
+    "int8_whole_row": partial(_extreme_int8, 640, 640),
+    "nvfp4": partial(_extreme_nvfp4, 256),
 }

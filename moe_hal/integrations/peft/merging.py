@@ -39,7 +39,7 @@ def merge(slot: WeightSlot, lora: Lora, earlier: Merge | None) -> Merge:
     values, operand = weight.dequantize(torch.float32), weight.operand()
     with torch.autocast(values.device.type, enabled=False):
         values.baddbmm_(lora.b.to(values), lora.a.to(values), alpha=lora.scale)
-    merged = quantize(values, weight.format, group_size=operand.block_columns, zero_points=operand.zeros is not None)
+    merged = quantize(values, weight.format, group_size=operand.block_columns, zero_points="zeros" in weight.tensors())
     replace_weights({(slot,): merged})
     return Merge(slot.times_quantized, before, _checksum(merged))
 

@@ -29,6 +29,7 @@ class QuantizedWeight:
         format: The name that `quantize` takes and backends list.
         number: Its code in stored layouts and in abi.h, which can never change.
         packing: How many elements a byte of codes holds.
+        extra: The name of the tensor that it may have besides codes and scales.
         default_zero: The zero point of a weight that has none of its own.
         activation_codes: The type that `quantize_activations` lets its input rows be rounded to.
     """
@@ -37,6 +38,7 @@ class QuantizedWeight:
     number: ClassVar[int]
     packing: ClassVar[int] = 1
     default_group_size: ClassVar[int]
+    extra: ClassVar[str] = "zeros"
     takes_zero_points: ClassVar[bool] = False
     default_zero: ClassVar[int] = 0
     activation_codes: ClassVar[torch.dtype] = torch.int8
@@ -55,13 +57,13 @@ class QuantizedWeight:
 
     @staticmethod
     @abstractmethod
-    def _fields(codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:
+    def _fields(codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:
         """The constructor's arguments for `from_parts`."""
 
     @staticmethod
     @abstractmethod
     def decode(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """One expert's codes and scales as numbers, before any zero point."""
+        """One expert's codes and scales as numbers, before any zero point or factor."""
 
     @staticmethod
     @abstractmethod
@@ -76,17 +78,17 @@ class QuantizedWeight:
     @classmethod
     @abstractmethod
     def empty(cls, like: Tensor, group_size: int, zero_points: bool) -> QuantizedWeight:
-        """Room for the rounded values of `like`."""
+        """Room for the rounded values of `like`, with its factor if the format has one."""
 
     @classmethod
     def from_parts(
-        cls: type[_Self], codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks, *, check: bool = True
+        cls: type[_Self], codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks, *, check: bool = True
     ) -> _Self:
         """The weight with these tensors and `blocks`, sharing their memory. Codes may come as uint8.
 
         Leave out the check only for a weight that has had it, or has no elements.
         """
-        fields = cls._fields(codes, scale, zeros, blocks)
+        fields = cls._fields(codes, scale, extra, blocks)
         if check or torch.compiler.is_compiling():
             return cls(*fields)
         weight = object.__new__(cls)
@@ -94,9 +96,9 @@ class QuantizedWeight:
         return weight
 
     @classmethod
-    def arguments_of(cls, codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> WeightArguments:
+    def arguments_of(cls, codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks) -> WeightArguments:
         """`from_parts(...).arguments()`, unchecked, since an op's plan has made the check. Codes may stay uint8."""
-        return codes, scale, zeros, cls.format, blocks
+        return codes, scale, extra, cls.format, blocks
 
     @property
     def blocks(self) -> Blocks:
@@ -113,12 +115,12 @@ class QuantizedWeight:
 
     def operand(self) -> Weight:
         """This weight as kernels read it, sharing its memory."""
-        codes, scale, zeros, format, blocks = self.arguments()
+        codes, scale, extra, format, blocks = self.arguments()
         if not blocks[0]:
             assert scale is not None
             _, rows, columns = self.shape
             blocks = rows // scale.shape[1] if rows else 1, columns // max(scale.shape[2], 1), 1
-        return Weight(format, codes, scale, zeros, *blocks)
+        return Weight(format, codes, scale, extra, *blocks)
 
     @property
     def shape(self) -> torch.Size:

@@ -67,9 +67,9 @@ class Fp8Weight(QuantizedWeight):
         return self.codes, grid, None, self.format, (rows // max(grid.shape[1], 1), columns, 1)
 
     @classmethod
-    def arguments_of(cls, codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> WeightArguments:
+    def arguments_of(cls, codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks) -> WeightArguments:
         if scale.ndim != 3:
-            return cls.from_parts(codes, scale, zeros, blocks, check=False).arguments()
+            return cls.from_parts(codes, scale, extra, blocks, check=False).arguments()
         return codes, scale, None, cls.format, blocks if blocks[0] else (0, 0, 1)
 
     @property
@@ -77,7 +77,7 @@ class Fp8Weight(QuantizedWeight):
         return (0, 0, self.parts) if self.block is None else (self.block[0], self.block[1], self.parts)
 
     @staticmethod
-    def _fields(codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:
+    def _fields(codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:
         codes = codes.view(torch.float8_e4m3fn) if codes.dtype is torch.uint8 else codes
         return codes, scale, (blocks[0], blocks[1]) if blocks[0] else None, blocks[2]
 

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_hal.weights.formats.base import SCALE_DTYPES, WHOLE_ROW, QuantizedWeight, check_codes, check_grid, check_type
+from moe_hal.weights.formats.base import SCALE_DTYPES, QuantizedWeight, check_codes, check_grid, check_type
+from moe_hal.weights.formats.integer_groups import INTEGER_GROUP_SIZES, check_integer_grid, integer_group_size
 from moe_hal.weights.nibbles import unpack_nibbles
 from moe_hal.weights.operand import Blocks, WeightArguments
 from moe_hal.weights.rounding import Rounded, bounded, nonzero
 
-INT4_GROUP_SIZES = (32, 64, 128, 256)
+INT4_GROUP_SIZES = INTEGER_GROUP_SIZES
 INT4_DEFAULT_ZERO = 8
 INT4_SCALE_DTYPE = torch.bfloat16
 
@@ -49,9 +50,7 @@ class Int4Weight(QuantizedWeight):
         check_codes("Int4Weight: packed", self.packed, torch.uint8, "[E, out, in/2]")
         check_type("Int4Weight: scale", self.scale, SCALE_DTYPES)
         experts, rows, pairs = self.packed.shape
-        groups = [2 * pairs // size for size in INT4_GROUP_SIZES if 2 * pairs % size == 0 and 2 * pairs > size]
-        hint = f"a group is the whole row, or one of {INT4_GROUP_SIZES} that divides its {2 * pairs} columns"
-        check_grid("Int4Weight: scale", self.scale, [(experts, rows, count) for count in [*groups, 1]], hint)
+        check_integer_grid("Int4Weight: scale", self.scale, (experts, rows, 2 * pairs))
         if self.zeros is not None:
             check_type("Int4Weight: zeros", self.zeros, (torch.uint8,))
             check_grid("Int4Weight: zeros", self.zeros, [tuple(self.scale.shape)], "one for each scale")
@@ -65,8 +64,8 @@ class Int4Weight(QuantizedWeight):
         return self.packed, self.scale, self.zeros, self.format, (0, 0, 1)
 
     @staticmethod
-    def _fields(codes: Tensor, scale: Tensor, zeros: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:
-        return codes, scale, zeros
+    def _fields(codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:
+        return codes, scale, extra
 
     @staticmethod
     def decode(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -78,14 +77,7 @@ class Int4Weight(QuantizedWeight):
             raise ValueError(
                 f"int4 packs two columns to a byte, so rows must have an even width, not {columns}; use fp8"
             )
-        dividing = [option for option in INT4_GROUP_SIZES if columns % option == 0]
-        if asked not in (*dividing, columns, WHOLE_ROW):
-            accepted = " or ".join([*map(str, dividing), f"{WHOLE_ROW} (the whole row)"])
-            raise ValueError(
-                f"group_size must be {accepted} for rows of {columns}, but is {asked}; an int4 group is the whole row, "
-                f"or one of {INT4_GROUP_SIZES} that divides it"
-            )
-        return columns if asked == WHOLE_ROW else asked
+        return integer_group_size("int4", asked, columns)
 
     @classmethod
     def empty(cls, like: Tensor, group_size: int, zero_points: bool) -> QuantizedWeight:

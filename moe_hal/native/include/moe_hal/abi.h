@@ -28,7 +28,7 @@ enum Status : int64_t {
 };
 
 enum class DType : int64_t { kFloat32, kBfloat16, kFloat16, kByte, kInt16, kInt32, kInt64 };
-enum class Format : int64_t { kDense, kFp8, kInt4, kMxfp4 };
+enum class Format : int64_t { kDense, kFp8, kInt4, kMxfp4, kInt8, kNvfp4 };
 enum class Score : int64_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 enum class ActivationKind : int64_t { kSilu, kGelu, kGeluTanh, kGptOss, kRelu2, kRelu, kGeluUngated, kSiluUngated };
 
@@ -38,9 +38,11 @@ MOE_INLINE constexpr bool has_nibbles(Format format) {
   switch (format) {
     case Format::kDense:
     case Format::kFp8:
+    case Format::kInt8:
       return false;
     case Format::kInt4:
     case Format::kMxfp4:
+    case Format::kNvfp4:
       return true;
   }
   __builtin_unreachable();
@@ -79,11 +81,16 @@ struct Weight {
   Tensor data, scale, zeros;
   int64_t block_rows, block_columns, parts;
   int64_t quantize_activations = 0;  // 1 if the rows that meet this weight may be rounded to 8 bits.
+  Tensor factor = {};                // Only NVFP4 has one, and then `zeros` is left out.
 
   MOE_INLINE bool has_nibbles() const { return moe::has_nibbles(format); }
   MOE_INLINE int64_t experts() const { return data.size[0]; }
   MOE_INLINE int64_t rows() const { return data.size[1]; }
   MOE_INLINE int64_t columns() const { return has_nibbles() ? 2 * data.size[2] : data.size[2]; }
+  MOE_INLINE float factor_of(int64_t expert, int64_t row) const {
+    const bool second_half = factor.size[1] == 2 && 2 * row >= rows();
+    return factor ? factor.as<float>()[expert * factor.stride[0] + second_half * factor.stride[1]] : 1.0f;
+  }
 };
 
 // Both factors are left out for no adapter.
