@@ -139,6 +139,8 @@ class Kernels:
             alone, and returns the count of multiplications and additions.
         spins_integers: Whether `spin` also takes `torch.int16` and `torch.int8`, for the arithmetic in which inputs
             of that width meet 4-bit weights.
+        infers_one_run: Whether `grouped_gemm` takes None for the offsets of the router's call, which has one dense
+            matrix for all rows, no bias and an fp32 result. It must not decline that call.
     """
 
     select_topk: Callable[[Tensor, Tensor], object] | None = None
@@ -165,6 +167,7 @@ class Kernels:
     spin: Callable[[torch.dtype], int] | None = None
     spins_integers: bool = False
     quantizes_activations: tuple[str, ...] = ()
+    infers_one_run: bool = False
 
     @property
     def own(self) -> tuple[str, ...]:

@@ -1,23 +1,19 @@
 """A layer's router."""
 
 import math
-from array import array
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from moe_hal.backend.selection import Device
 from moe_hal.layers.placement import place
 from moe_hal.layers.shortcuts import member
 from moe_hal.ops.checks import check_count, check_factor
-from moe_hal.ops.grouped_gemm import grouped_gemm
 from moe_hal.ops.route import RENORMALIZE_MUST_BE_GIVEN, check_routing, route
+from moe_hal.ops.router_logits import router_logits
 from moe_hal.options import Groups
-from moe_hal.reference.formulas import sum_dtype
 from moe_hal.tracing import is_traced
 from moe_hal.weights.casts import undo_cast
 
@@ -75,12 +71,7 @@ class Router(nn.Module):
         self._load.zero_()
 
     def logits(self, x: Tensor) -> Tensor:
-        # One group of the backend's GEMM, because the bits of torch's `linear` change with the batch.
-        if is_dynamo_compiling() or torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu:
-            offsets = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
-        else:
-            offsets = _one_run_on_host(x.shape[0])
-        return grouped_gemm(x, member(self, "weight"), offsets, out_dtype=sum_dtype(x.dtype), device=self.backend)
+        return router_logits(x, member(self, "weight"), device=self.backend)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, ids: Tensor | None = None
@@ -184,12 +175,6 @@ class Router(nn.Module):
 
     def extra_repr(self) -> str:
         return f"top {self.top_k} of {self.num_experts}, score={self.score!r}"
-
-
-@lru_cache(maxsize=64)
-def _one_run_on_host(tokens: int) -> Tensor:
-    # No dispatch mode sees this call, so none can make the result fake.
-    return torch.frombuffer(array("i", [tokens]), dtype=torch.int32)
 
 
 def router_in(module: nn.Module) -> Router:

@@ -5,8 +5,10 @@ shape, strides, dtype, device, `requires_grad` and dispatch keys. Storage can ch
 """
 
 import threading
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import repeat
 from operator import itemgetter, mod
 from typing import Any, NamedTuple
@@ -41,6 +43,13 @@ class Output:
 
 
 @dataclass(frozen=True)
+class OneRun:
+    """Stands for the offsets that put all these rows in one run. A backend that `infers_one_run` gets None."""
+
+    rows: int
+
+
+@dataclass(frozen=True)
 class View:
     """Stands for `make(tensor)`. That has the same address, so a launcher never pays for the view."""
 
@@ -68,7 +77,7 @@ class Call(NamedTuple):
     unused: tuple[Output, ...] = ()
 
 
-_OPERAND_TYPES = Tensor, Cast, View, Output
+_OPERAND_TYPES = Tensor, Cast, View, OneRun, Output
 
 
 class _Operand(int):
@@ -86,9 +95,16 @@ class Plan:
     """
 
     def __init__(self, call: Call, given: Arguments, names: Sequence[str], requested: str) -> None:
-        wanted = [leaf for leaf in leaves_of(call.arguments) if isinstance(leaf, _OPERAND_TYPES)]
-        tensors = [leaf if isinstance(leaf, Tensor) else leaf.tensor for leaf in wanted if not isinstance(leaf, Output)]
-        outputs = [leaf for leaf in wanted if isinstance(leaf, Output)]
+        read = [leaf for leaf in leaves_of(call.arguments) if isinstance(leaf, (Tensor, Cast, View))]
+        tensors = [leaf if isinstance(leaf, Tensor) else leaf.tensor for leaf in read]
+        self._kernels = _kernels_for(requested, given[0])
+        if not all(tensor.numel() for tensor in tensors):
+            # Then there are only indices to check and fills to write, which no backend should have to repeat.
+            self._kernels = _REFERENCE
+        arguments = call.arguments
+        if self._kernels.own.infers_one_run:
+            arguments = tuple(None if isinstance(each, OneRun) else each for each in arguments)
+        wanted = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, _OPERAND_TYPES)]
         places = [_place_of(tensor, given) for tensor in tensors]
 
         self.inputs = _picker(places)
@@ -110,18 +126,14 @@ class Plan:
             if isinstance(leaf, Cast) and not (leaf.tensor.dtype == leaf.dtype and leaf.tensor.is_contiguous())
         ]
         self._views = {number: leaf.make for number, leaf in enumerate(wanted) if isinstance(leaf, View)}
-        self._allocators = [allocator(each.shape, each.dtype, given[0].device) for each in outputs]
+        self._allocators = [_maker(each, given[0].device) for each in wanted[len(read) :]]
         self._results = itemgetter(*(_place_of(result, wanted) for result in call.results))
         self.unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
 
         numbers = map(_Operand, range(len(wanted)))
-        template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, call.arguments)
+        template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, arguments)
         self._kernel, self._device_type = call.kernel, given[0].device.type
         self._under_autocast = autocasting(self._device_type)  # It is among the dispatch keys.
-        self._kernels = _kernels_for(requested, given[0])
-        if not all(tensor.numel() for tensor in tensors):
-            # Then there are only indices to check and fills to write, which no backend should have to repeat.
-            self._kernels = _REFERENCE
         self._template = self._kernels.with_declared_rounding(template)
         self._planned = self._kernels.planned(call.kernel, self._template) if isinstance(call.kernel, str) else None
         self._launchers: dict[Hashable, Launcher] = {}
@@ -175,6 +187,20 @@ class PlanCache(dict[Hashable, tuple[Plan, ...]]):
             self[key] = (plan, *self.pop(key, ()))[:MOST_PLANS_A_KEY]
             if len(self) > MOST_KEYS:
                 del self[next(iter(self))]
+
+
+def _maker(operand: Any, device: torch.device) -> Callable[[], Tensor]:
+    if isinstance(operand, Output):
+        return allocator(operand.shape, operand.dtype, device)
+    if device.type == "cpu":
+        return partial(_one_run_on_host, operand.rows)
+    return partial(torch.full, (1,), operand.rows, dtype=torch.int32, device=device)
+
+
+@lru_cache(maxsize=64)
+def _one_run_on_host(rows: int) -> Tensor:
+    # No dispatch mode sees this call, so none can make the result fake.
+    return torch.frombuffer(array("i", [rows]), dtype=torch.int32)
 
 
 def _picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:

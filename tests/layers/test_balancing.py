@@ -152,8 +152,7 @@ def test_inference_runs_only_the_router_and_the_experts(mode, training):
     layer, x = make_layer().train(training), torch.randn(9, H)
     with mode(), Log():
         y = layer(x)
-    offsets = ["aten::full"] if y.requires_grad else []
-    assert ops == [*offsets, "moe_hal::grouped_gemm", "moe_hal::route", "moe_hal::fused_experts"]
+    assert ops == ["moe_hal::router_logits", "moe_hal::route", "moe_hal::fused_experts"]
     if y.requires_grad:
         y.sum().backward()
     assert not layer.load.any()

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import moe_hal
 
-OPS = ["moe_hal::grouped_gemm", "moe_hal::route", "moe_hal::fused_experts"]
+OPS = ["moe_hal::router_logits", "moe_hal::route", "moe_hal::fused_experts"]
 
 
 @pytest.fixture

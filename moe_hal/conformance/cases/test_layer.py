@@ -9,6 +9,15 @@ from moe_hal.conformance.kit.bounds import assert_near, assert_rows
 from moe_hal.conformance.kit.inputs import UNIT, UNIT_WIDTH, normal, unit_experts
 from moe_hal.conformance.kit.layer import layer_arguments, moe_layer
 from moe_hal.conformance.kit.subject import Subject, on_cpu
+from moe_hal.ops.router_logits import router_logits
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden"), [(1, 40, 528), (19, 3, 67), (530, 70, 80)], ids=["decode", "odd", "prefill"]
+)
+def test_router_logits(subject: Subject, dtype: torch.dtype, tokens: int, experts: int, hidden: int) -> None:
+    rows, weight = normal(tokens, hidden, dtype=dtype), normal(experts, hidden, dtype=dtype)
+    compare.as_sums(subject, router_logits, rows=rows, weight=weight)
 
 
 def test_layer_with_padding(subject: Subject, dtype: torch.dtype) -> None:

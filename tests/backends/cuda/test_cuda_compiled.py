@@ -49,9 +49,9 @@ def untransposed(kernels, tokens, form):
     kernels.grouped_gemm(blank(8 * tokens, 2048), weight, ints(128), None, True, blank(8 * tokens, 768))
 
 
-def router(kernels, tokens):
-    weight = Weight("dense", blank(1, 128, 2048))
-    kernels.grouped_gemm(blank(tokens, 2048), weight, ints(1), None, False, blank(tokens, 128, dtype=FP32))
+def router(kernels, tokens, dtype=BF16):
+    weight = Weight("dense", blank(1, 128, 2048, dtype=dtype))
+    kernels.grouped_gemm(blank(tokens, 2048, dtype=dtype), weight, None, None, False, blank(tokens, 128, dtype=FP32))
 
 
 def route(kernels, tokens, experts=128, score="softmax", groups=None, extras=False):
@@ -79,6 +79,7 @@ def aux_loss(kernels, tokens):
 
 
 def routing(kernels):
+    router(kernels, DECODE)
     route(kernels, DECODE)
     route(kernels, DECODE, 256, "sqrtsoftplus", Groups(8, 4), extras=True)
     kernels.select_topk(blank(3, 4096, dtype=FP32), ints(3, 64))
@@ -127,7 +128,9 @@ MORE_CALLS = {
     "untransposed": lambda kernels: [
         untransposed(kernels, tokens, form) for tokens in (DECODE, PREFILL) for form in ("dense", "fp8", "int4")
     ],
-    "router": lambda kernels: [router(kernels, tokens) for tokens in (DECODE, PREFILL)],
+    "router": lambda kernels: [
+        router(kernels, tokens, dtype) for tokens in (DECODE, PREFILL) for dtype in (BF16, FP32)
+    ],
     "fp32_prefill": lambda kernels: run_experts(kernels, PREFILL, dtype=FP32),
     "fp32_quantized": lambda kernels: [run_experts(kernels, tokens, "int4", FP32) for tokens in (DECODE, PREFILL)],
     "unaligned_decode": lambda kernels: run_experts(kernels, DECODE, hidden=2047, width=767),

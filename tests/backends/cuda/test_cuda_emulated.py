@@ -171,7 +171,7 @@ class TorchLaunches(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("tokens", "form"), [(1, "dense"), (1, "int4"), (64, "dense")])
-def test_a_decoding_step_takes_five_launches_after_the_routers_matmul(subject, recorder, tokens, form):
+def test_a_decoding_step_takes_six_launches(subject, recorder, tokens, form):
     layer = MoE(32, 32, 16, 2, device=subject.name, dtype=BF16).eval()
     if form != "dense":
         layer.experts.quantize(form, group_size=32)
@@ -179,8 +179,7 @@ def test_a_decoding_step_takes_five_launches_after_the_routers_matmul(subject, r
     recorder.runner.launch = lambda kernel, *_, **__: log.append(kernel.fn.__name__.removesuffix("_kernel"))
     with torch.no_grad(), TorchLaunches(log):
         layer(x)
-    # On a card, filling the router's one offset comes first. The host keeps that tensor.
-    assert log == ["schedule", "gemm", "route", "sort", "gemm", "gemm", "combine"]
+    assert log == ["linear", "route", "sort", "gemm", "gemm", "combine"]
 
 
 def test_a_tiny_qwen3_moe_matches_eager(monkeypatch):
