@@ -6,9 +6,10 @@ CXX_SOURCES = $(shell git ls-files '*.h' '*.cpp')
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt requirements-hosts.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --requirement requirements-hosts.txt
 	touch $@
 
 demo: setup
@@ -24,7 +25,8 @@ oldest:
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet 'setuptools>=77' 'torch==2.10.*' 'transformers==5.17.*' --editable '.[dev]'
 	OMP_WAIT_POLICY=passive $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile \
-		$(addprefix --ignore tests/backends/,cuda xpu metax)
+		$(addprefix --ignore tests/backends/,cuda xpu metax) \
+		--ignore tests/layers/test_megatron.py --ignore tests/integrations/test_torchtitan.py
 
 lint: setup
 	$(BIN)/ruff check

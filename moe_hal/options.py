@@ -18,11 +18,15 @@ class Groups:
 
     The experts form `count` equal runs. Each is scored by the sum of its `best` highest biased scores, and only
     experts in the `keep` best runs can be chosen. DeepSeek-V3 has `best=2`, and DeepSeek-V2 `best=1`.
+
+    With `by="logits"`, runs and experts are ranked by their logits, and there can be no bias. Megatron and
+    TransformerEngine do so when their softmax comes after the choice.
     """
 
     count: int
     keep: int
     best: int = 2
+    by: str = "scores"
 
     def __post_init__(self) -> None:
         for name, value in (("count", self.count), ("keep", self.keep), ("best", self.best)):
@@ -34,6 +38,8 @@ class Groups:
             raise ValueError(f"Groups: keep must be from 1 to count ({self.count}), but is {self.keep}")
         if self.best < 1:
             raise ValueError(f"Groups: best must be at least 1, but is {self.best}")
+        if self.by not in ("scores", "logits"):
+            raise ValueError(f"Groups: by must be 'scores' or 'logits', but is {self.by!r}")
 
 
 @dataclass(frozen=True)

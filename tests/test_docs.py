@@ -14,7 +14,9 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/operators.md", "docs/backends.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/operators.md", "docs/backends.md", "docs/training.md", "docs/migrating.md"]
+)
 def test_snippets_run(name):
     snippets = re.findall(r"^```python\n(.*?)^```", (ROOT / name).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
     assert snippets

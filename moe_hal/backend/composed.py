@@ -15,14 +15,9 @@ from moe_hal.weights.operand import Weight
 
 def fused_route(kernels: CompleteKernels, logits: Tensor, options: RouteOptions, weights: Tensor, ids: Tensor) -> None:
     """Writes the [T, K] `weights` and `ids` of `moe_hal.route`."""
-    top_k = ids.shape[1]
     scores = formulas.scores(logits, options.score)
     choice = scores if options.bias is None else scores + options.bias
-    if options.groups is None:
-        chosen = _top_places(kernels, choice, top_k)
-    else:
-        allowed = _experts_of_best_groups(kernels, choice, options.groups)
-        chosen = allowed.gather(1, _top_places(kernels, choice.gather(1, allowed), top_k))
+    chosen = choose_experts(kernels, choice, options.groups, ids.shape[1])
     if options.replay is not None:
         check_ids(options.replay, logits.shape[1])
         chosen = torch.where((options.replay >= 0).any(1, keepdim=True), options.replay, chosen)
@@ -34,6 +29,14 @@ def fused_route(kernels: CompleteKernels, logits: Tensor, options: RouteOptions,
         picked = picked / (picked.sum(1, keepdim=True) + formulas.RENORMALIZE_EPSILON)
     weights.copy_(torch.where(chosen >= 0, picked * options.scale, 0))
     ids.copy_(chosen)
+
+
+def choose_experts(kernels: CompleteKernels, choice: Tensor, groups: Groups | None, top_k: int) -> Tensor:
+    """The places of each row's `top_k` highest values, within its best groups."""
+    if groups is None:
+        return _top_places(kernels, choice, top_k)
+    allowed = _experts_of_best_groups(kernels, choice, groups)
+    return allowed.gather(1, _top_places(kernels, choice.gather(1, allowed), top_k))
 
 
 def fused_permute(

@@ -31,6 +31,7 @@ def rebalance(model: nn.Module, *, group: "distributed.ProcessGroup | None" = No
     for router, load in dict(zip(routers.values(), loads, strict=True)).items():  # Once, if layers share a router.
         router.update_bias(load.to(router.load.device))
         router.load.zero_()
+        router.dropped.zero_()
     return dict(zip(routers, loads, strict=True))
 
 

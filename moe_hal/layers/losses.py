@@ -9,8 +9,13 @@ from torch import Tensor
 from moe_hal.layers.ranks import sum_over_ranks
 from moe_hal.layers.router import Router
 from moe_hal.ops.aux_loss import aux_loss
+from moe_hal.ops.checks import check_choice
 from moe_hal.ops.counting import count_routes
 from moe_hal.ops.logit_losses import router_probs, z_loss
+from moe_hal.ops.route import route
+
+AUX_COUNTS = ("routes", "top_scores")
+SEQUENCE_WEIGHTS = ("equal", "length_squared")
 
 
 class MoEOutput(NamedTuple):
@@ -25,7 +30,7 @@ class MoEOutput(NamedTuple):
         aux_loss: The balancing loss over the whole batch; 1 at perfect balance.
         sequence_aux_loss: The same within each sequence, averaged over the sequences that have a real token.
         z_loss: The mean of logsumexp(logits)².
-        tokens_per_expert: int64 [E], this call's load, over all those ranks.
+        tokens_per_expert: int64 [E], this call's load, over all those ranks. Dropped routes are no part of it.
     """
 
     output: Tensor
@@ -35,26 +40,49 @@ class MoEOutput(NamedTuple):
     tokens_per_expert: Tensor
 
 
+def counted_routes(aux_counts: str, router: Router, logits: Tensor, chosen: Tensor, mask: Tensor | None) -> Tensor:
+    """The ids that the balancing losses count. None is dropped, or a full expert would seem no worse than full."""
+    if check_choice("aux_counts", aux_counts, AUX_COUNTS) == "routes":
+        return chosen
+    return route(logits.detach(), router.top_k, score=router.score, mask=mask, device=router.backend).ids
+
+
 def with_losses(
-    output: Tensor, router: Router, logits: Tensor, ids: Tensor, mask: Tensor | None, token_groups: tuple[str, ...]
+    output: Tensor,
+    router: Router,
+    logits: Tensor,
+    ids: Tensor,
+    served: Tensor,
+    mask: Tensor | None,
+    sequence_weights: str,
+    token_groups: tuple[str, ...],
 ) -> MoEOutput:
-    """`output` is [..., S, H], so its shape says where sequences end. The other tensors have a row for each token."""
+    """`output` is [..., S, H], so its shape says where sequences end. The other tensors have a row for each token.
+
+    The losses count `ids`, and the load counts `served`.
+    """
     sequences, length = math.prod(output.shape[:-2]), output.shape[-2] if output.ndim > 1 else 1
     num_experts, top_k, device = router.num_experts, router.top_k, router.backend
 
     probs = router_probs(logits, score=router.score, mask=mask)
     counts = count_routes(ids.view(sequences, length * top_k), num_experts)
     lengths = counts.new_full((sequences,), length) if mask is None else mask.view(sequences, length).sum(1)
-    load, tokens, real_sequences = counts.sum(0), lengths.sum(), (lengths > 0).sum()
+    by_length = check_choice("sequence_weights", sequence_weights, SEQUENCE_WEIGHTS) == "length_squared"
+    # The mean length includes the empty sequences, as Megatron's does.
+    tokens, num_sequences = lengths.sum(), (lengths >= (0 if by_length else 1)).sum()
+    loads = counts.sum(0) if served is ids else torch.cat((counts.sum(0), count_routes(served.flatten(), num_experts)))
     logit_loss = z_loss(logits, mask=mask)
     if token_groups:
-        totals = sum_over_ranks(torch.cat((load, torch.stack((tokens, real_sequences)))), token_groups)
+        totals = sum_over_ranks(torch.cat((loads, torch.stack((tokens, num_sequences)))), token_groups)
         logit_loss = logit_loss * tokens / totals[-2].clamp(min=1)
-        load, tokens, real_sequences = totals[:-2].clone(), totals[-2], totals[-1]
-    batch_loss = aux_loss(probs, load, top_k=top_k, total_tokens=tokens, device=device)
+        loads, tokens, num_sequences = totals[:-2], totals[-2], totals[-1]
+    batch_loss = aux_loss(probs, loads[:num_experts], top_k=top_k, total_tokens=tokens, device=device)
 
-    # Lengths differ, so each sequence is reduced to one average token first.
+    # Each sequence is reduced to one average token. Dividing by the mean length in place of its own weights it.
+    num_sequences = num_sequences.clamp(min=1)
     divisors = lengths.clamp(min=1).to(probs.dtype)[:, None]
+    if by_length:
+        divisors = tokens.clamp(min=1).to(probs.dtype) / num_sequences
     mean_probs = probs.view(sequences, length, num_experts).sum(1) / divisors
     sequence_losses = aux_loss(
         mean_probs.view(1, sequences * num_experts),
@@ -63,4 +91,4 @@ def with_losses(
         num_experts=num_experts,
         device=device,
     )
-    return MoEOutput(output, batch_loss, sequence_losses / real_sequences.clamp(min=1), logit_loss, load)
+    return MoEOutput(output, batch_loss, sequence_losses / num_sequences, logit_loss, loads[-num_experts:].clone())

@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from moe_hal.backend.selection import Device
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.experts import Experts
-from moe_hal.layers.losses import MoEOutput, with_losses
+from moe_hal.layers.losses import AUX_COUNTS, SEQUENCE_WEIGHTS, MoEOutput, counted_routes, with_losses
 from moe_hal.layers.router import Router, router_in
 from moe_hal.layers.shortcuts import alias, is_unseen, member
 from moe_hal.layers.weight_loading import assigned_type, saved_path
 from moe_hal.ops import checks
 from moe_hal.ops.counting import count_in_backward
+from moe_hal.ops.drop_routes import DROP_ROUTES, check_capacity, only_dropped, only_kept, unmarked
 from moe_hal.options import Activation, Groups
 from moe_hal.storage import check_storage
 
@@ -30,6 +32,14 @@ class MoE(nn.Module):
         router_bias: Give the router an fp32 bias that steers its choice.
         bias_update_rate: How far each `rebalance` moves that bias against the load. It implies `router_bias`.
         balanced: For benchmarks only: deal the routes out evenly, whatever the router says.
+        capacity_factor: Each expert takes at most ceil(T · K / E · capacity_factor) routes from a call, and the rest
+            are dropped. The other weights of a token that loses a route stay as they were.
+        drop_policy: Which routes an expert keeps: `"probs"`, those with the highest weights, or `"position"`, those
+            that are earliest in their sequences.
+        aux_counts: What the balancing losses count: `"routes"`, the router's choices, or `"top_scores"`, each token's
+            K highest scores, whatever the bias, the groups or a replay chose.
+        sequence_weights: How `sequence_aux_loss` weights its sequences: `"equal"`, or `"length_squared"`, by
+            (real length / mean real length)².
         expert_bias: Give the experts' GEMMs biases.
         num_shared_experts: How many shared experts there are. They run as one wide expert.
         shared_intermediate_size: The width of each; `intermediate_size` if left out.
@@ -40,12 +50,16 @@ class MoE(nn.Module):
     Attributes:
         token_groups: The names of the process groups whose ranks divide the batch, once `shard_experts` has said.
         replay: Gives the ids for an input, in place of the router's choice. `replay_routes` sets it.
-        record: Takes each call's ids, as [..., K]. `record_routes` sets it.
+        record: Takes each call's ids, as [..., K], with dropped routes marked. `record_routes` sets it.
     """
 
     # Attributes and not hooks, because compiled code notices a changed attribute.
     replay: Callable[[Tensor], Tensor | None] | None = None
     record: Callable[[Tensor], None] | None = None
+
+    # Pickles from before these options lack them.
+    capacity_factor: float | None = None
+    drop_policy, aux_counts, sequence_weights = "probs", "routes", "equal"
 
     def __init__(
         self,
@@ -62,6 +76,10 @@ class MoE(nn.Module):
         router_bias: bool = False,
         bias_update_rate: float = 0.0,
         balanced: bool = False,
+        capacity_factor: float | None = None,
+        drop_policy: str = "probs",
+        aux_counts: str = "routes",
+        sequence_weights: str = "equal",
         expert_bias: bool = False,
         num_shared_experts: int = 0,
         shared_intermediate_size: int | None = None,
@@ -76,6 +94,11 @@ class MoE(nn.Module):
             if not num_shared_experts:
                 raise ValueError("shared_intermediate_size is set, but there are none; pass num_shared_experts=1 too")
         checks.check_flag("quantize_activations", quantize_activations)  # Before the weights take time and memory.
+        check_capacity(capacity_factor, drop_policy)
+        self.capacity_factor = None if capacity_factor is None else float(capacity_factor)
+        self.drop_policy = drop_policy
+        self.aux_counts = checks.check_choice("aux_counts", aux_counts, AUX_COUNTS)
+        self.sequence_weights = checks.check_choice("sequence_weights", sequence_weights, SEQUENCE_WEIGHTS)
         self.hidden_size = checks.check_count("hidden_size", hidden_size)
         self.token_groups: tuple[str, ...] | None = None
         self.router = Router(
@@ -123,6 +146,11 @@ class MoE(nn.Module):
         """
         return router_in(self.router).load
 
+    @property
+    def dropped(self) -> Tensor:
+        """int64 [E]: how many routes each expert has had no room for. They are counted and cleared as `load` is."""
+        return router_in(self.router).dropped
+
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, ids: Tensor | None = None, return_losses: bool = False
     ) -> Tensor | MoEOutput:
@@ -130,7 +158,8 @@ class MoE(nn.Module):
 
         Args:
             mask: [..., S], false for padding, which gives zeros and is left out of losses and loads.
-            ids: [..., S, K] recorded choices to replay, as for `route`.
+            ids: [..., S, K] recorded choices to replay, as for `route`. With a capacity, -2 - e is a dropped route to
+                expert e, and no other replayed route is dropped.
             return_losses: Return a `MoEOutput`, which adds the balancing losses for the caller to weight.
         """
         if not isinstance(x, Tensor) or x.is_nested or x.layout is not torch.strided:
@@ -161,23 +190,48 @@ class MoE(nn.Module):
                 # Attention can leave NaN in padding, and 0 · NaN would reach the router's weight gradient.
                 tokens = torch.where(mask[:, None], tokens, 0)
 
-        logits, weights, chosen = router(tokens, mask, ids)
+        if self.capacity_factor is None:
+            logits, weights, chosen = router(tokens, mask, ids)
+            marked = served = chosen
+        else:
+            logits, weights, chosen = router(tokens, mask, None if ids is None else unmarked(ids))
+            marked = self._mark_drops(shape, weights, chosen, ids)
+            served = only_kept(marked)
         if self.record is not None:
-            self.record(chosen.view(*x.shape[:-1], chosen.shape[1]))
+            self.record(marked.view(*x.shape[:-1], marked.shape[1]))
         if not unseen and self.training and weights.requires_grad:
-            weights = count_in_backward(weights, chosen, self.load)
-        y: Tensor = experts(tokens, weights, chosen)
+            weights = self._counted(weights, served, marked)
+        y: Tensor = experts(tokens, weights, served)
         if unseen and not return_losses:
             return y if len(shape) == 2 else alias(y, tuple(shape), x.stride())
         if self.training and y.requires_grad and not weights.requires_grad:  # Only the experts are being trained.
-            y = count_in_backward(y, chosen, self.load)
+            y = self._counted(y, served, marked)
         if self.shared is not None:
             # Expert 0 for every real token, and -1 for padding.
             y = y + self.shared(tokens, torch.ones_like(weights[:, :1]), chosen.amax(1, keepdim=True).clamp(max=0))
         y = _shaped_like(y, x)
         if return_losses:
-            return with_losses(y, router_in(self.router), logits, chosen, mask, self.token_groups or ())
+            router = router_in(self.router)
+            counted = counted_routes(self.aux_counts, router, logits, chosen, mask)
+            return with_losses(y, router, logits, counted, served, mask, self.sequence_weights, self.token_groups or ())
         return y
+
+    def _mark_drops(self, shape: torch.Size, weights: Tensor, chosen: Tensor, replay: Tensor | None) -> Tensor:
+        check_capacity(self.capacity_factor, self.drop_policy)
+        router = router_in(self.router)
+        batch = math.prod(shape[:-2]), shape[-2] if len(shape) > 1 else 1, router.top_k
+        routes = (
+            weights.detach().reshape(batch),
+            chosen.reshape(batch),
+            None if replay is None else replay.reshape(batch),
+        )
+        limit = router.num_experts, self.capacity_factor, self.drop_policy
+        marked: Tensor = DROP_ROUTES(*routes, *limit, checks.device_name(router.backend))
+        return marked.view(chosen.shape)
+
+    def _counted(self, carrier: Tensor, served: Tensor, marked: Tensor) -> Tensor:
+        carrier = count_in_backward(carrier, served, self.load)
+        return carrier if marked is served else count_in_backward(carrier, only_dropped(marked), self.dropped)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *arguments: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)

@@ -11,7 +11,7 @@ from moe_hal.backend.selection import Device
 from moe_hal.layers.placement import place
 from moe_hal.layers.shortcuts import member
 from moe_hal.ops.checks import check_count, check_factor
-from moe_hal.ops.route import RENORMALIZE_MUST_BE_GIVEN, check_routing, route
+from moe_hal.ops.route import BIAS_NEEDS_SCORES, RENORMALIZE_MUST_BE_GIVEN, check_routing, route
 from moe_hal.ops.router_logits import router_logits
 from moe_hal.options import Groups
 from moe_hal.tracing import is_traced
@@ -51,17 +51,24 @@ class Router(nn.Module):
             raise ValueError(RENORMALIZE_MUST_BE_GIVEN)
         if not 0 <= bias_update_rate < math.inf:
             raise ValueError(f"bias_update_rate must be a positive number, or 0 for none, but is {bias_update_rate}")
+        biased = bias or bias_update_rate > 0
+        if biased and groups is not None and groups.by == "logits":
+            raise ValueError(BIAS_NEEDS_SCORES)
         self.bias_update_rate, self.balanced = bias_update_rate, balanced
         self.num_experts, self.top_k = num_experts, top_k
         self.score, self.scale, self.groups = score, check_factor("scale", scale), groups
         self.renormalize = True if renormalize is None else renormalize
         where, self.backend = place(device)
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=where, dtype=dtype))
-        biased = bias or bias_update_rate > 0
         self._buffers["bias"] = torch.empty(num_experts, device=where, dtype=torch.float32) if biased else None
         # Not a buffer: `.type()` would cast it, and DDP would overwrite it with rank 0's between micro-batches.
         self._load = torch.empty(num_experts, device=where, dtype=torch.int64)
+        self._dropped = torch.empty_like(self._load)
         self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles from before there was a capacity lack the count.
+        super().__setstate__({"_dropped": torch.zeros_like(state["_load"])} | state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         bound = self.weight.shape[1] ** -0.5
@@ -69,6 +76,7 @@ class Router(nn.Module):
         if self.bias is not None:
             self.bias.zero_()
         self._load.zero_()
+        self._dropped.zero_()
 
     def logits(self, x: Tensor) -> Tensor:
         return router_logits(x, member(self, "weight"), device=self.backend)
@@ -113,6 +121,12 @@ class Router(nn.Module):
         self._follow_weight()  # FSDP and others move parameters without telling the module.
         return self._load
 
+    @property
+    def dropped(self) -> Tensor:
+        """int64 [E]: how many routes each expert has had no room for, over the same calls as `load`."""
+        self._follow_weight()
+        return self._dropped
+
     def update_bias(self, load: Tensor) -> None:
         """bias += rate · sign(mean load - load)."""
         if self.bias is not None and self.bias_update_rate:
@@ -146,7 +160,7 @@ class Router(nn.Module):
     def _follow_weight(self) -> None:
         device = self.weight.device
         if self._load.device != device:
-            self._load = torch.zeros_like(self._load, device=device) if self._load.is_meta else self._load.to(device)
+            self._load, self._dropped = _moved(self._load, device), _moved(self._dropped, device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
         before = self.bias
@@ -175,6 +189,10 @@ class Router(nn.Module):
 
     def extra_repr(self) -> str:
         return f"top {self.top_k} of {self.num_experts}, score={self.score!r}"
+
+
+def _moved(counts: Tensor, device: torch.device) -> Tensor:
+    return torch.zeros_like(counts, device=device) if counts.is_meta else counts.to(device)
 
 
 def router_in(module: nn.Module) -> Router:

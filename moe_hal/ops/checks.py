@@ -88,6 +88,12 @@ def check_flag(name: str, value: bool) -> bool:
     return value
 
 
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, but is {value!r}")
+    return value
+
+
 def check_fits_int32(name: str, count: int, what: str) -> None:
     # A symbolic count is checked when the program runs. Asking now would bound an exported program's dimension.
     if not isinstance(count, torch.SymInt) and count >= INT32_MAX:

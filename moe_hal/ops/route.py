@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_hal.backend import composed
 from moe_hal.backend.contract import RouteOptions
-from moe_hal.backend.selection import Device
+from moe_hal.backend.selection import Device, backend_for
 from moe_hal.ops import checks
+from moe_hal.ops.counting import count_routes
 from moe_hal.ops.op import Op, Values
 from moe_hal.ops.plans import Call, Output
 from moe_hal.options import SCORES, Groups
@@ -17,6 +19,7 @@ RENORMALIZE_MUST_BE_GIVEN = (
     "with top_k=1, renormalize must be given: True makes every routing weight the same, so the router gets no "
     "gradient from the task. Pass renormalize=False to train it, or True for weights trained that way"
 )
+BIAS_NEEDS_SCORES = "a routing bias is added to scores, so it cannot go with Groups(by='logits'); leave one of them out"
 
 
 class Routing(NamedTuple):
@@ -64,15 +67,22 @@ def route(
         bias = bias.detach()
     if balanced:
         ids = _dealt_out(logits, top_k, ids)
-    limits = () if groups is None else _limits(groups)
     name = "" if device is None else checks.device_name(device)
+    limits: tuple[int, ...] = ()
+    if groups is not None:
+        limits = _limits(groups)
+        if groups.by == "logits":
+            if bias is not None:
+                raise ValueError(BIAS_NEEDS_SCORES)
+            # The fused kernels rank only scores, so they are handed the choice as they would be a recorded one.
+            ids, limits = _chosen_by_logits(logits, top_k, limits, ids, name), ()
+            logits = _only_at(ids, logits) if score == "softmax" and renormalize else logits
     # A named tuple's own constructor takes twice as long.
     return tuple.__new__(Routing, ROUTE(logits, top_k, score, renormalize, scale, limits, bias, mask, ids, name))
 
 
 def check_score(score: str) -> None:
-    if score not in SCORES:
-        raise ValueError(f"score must be one of {SCORES}, but is {score!r}")
+    checks.check_choice("score", score, SCORES)
 
 
 def check_routing(num_experts: int, top_k: int, score: str = "softmax", groups: Groups | None = None) -> int:
@@ -107,6 +117,32 @@ def _dealt_out(logits: Tensor, top_k: int, ids: Tensor | None) -> Tensor:
     tokens, num_experts = logits.shape
     top_k = check_routing(num_experts, top_k)
     return torch.arange(tokens * top_k, device=logits.device).view(tokens, top_k) % num_experts
+
+
+def _chosen_by_logits(logits: Tensor, top_k: int, limits: Any, replay: Tensor | None, device: str) -> Tensor:
+    chosen: Tensor = CHOOSE_EXPERTS(logits.detach() if isinstance(logits, Tensor) else logits, top_k, limits, device)
+    if replay is None:
+        return chosen
+    replay = checks.as_ids("ids", replay, "[T, K]", chosen.shape, logits).value()
+    return torch.where((replay != -1).any(1, keepdim=True), replay, chosen)
+
+
+def _only_at(ids: Tensor, logits: Tensor) -> Tensor:
+    """-inf for the other experts. One in a group that lost may be so high that the chosen scores would underflow."""
+    num_experts = logits.shape[1]
+    chosen = count_routes(ids.clamp(-1, num_experts - 1), num_experts) > 0  # The kernel will name a bad id.
+    return torch.where(chosen, logits, -torch.inf)
+
+
+def _validate_choice(logits: Tensor, top_k: int, limits: Any, device: str) -> Call:
+    values, groups = checks.as_wide_floats("logits", logits, "[T, E]", (None, None), logits), Groups(*limits)
+    ids = Output((logits.shape[0], check_routing(logits.shape[1], top_k, groups=groups)), torch.int32)
+    return Call(_choose, (values, groups, device, ids), (ids,))
+
+
+def _choose(logits: Tensor, groups: Groups, device: str, ids: Tensor) -> None:
+    if len(logits):
+        ids.copy_(composed.choose_experts(backend_for(device, logits.device).dispatcher, logits, groups, ids.shape[1]))
 
 
 def _validate(logits: Tensor, top_k: int, score: str, renormalize: bool, scale: float, limits: Any, *rest: Any) -> Call:
@@ -152,3 +188,6 @@ ROUTE = Op(
     _validate,
 )
 ROUTE.differentiate(_save, _backward)
+
+# The ids of the highest logits within the best groups, found with the backend's `select_topk`.
+CHOOSE_EXPERTS = Op("choose_experts(Tensor logits, int top_k, int[] groups, str device) -> Tensor", _validate_choice)

@@ -17,7 +17,7 @@ from moe_hal.ops import checks
 from moe_hal.parallel import cuts
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
 from moe_hal.parallel.cuts import Cut
-from moe_hal.parallel.dispatch import Dispatch, balanced_traffic, dispatch_and_combine
+from moe_hal.parallel.dispatch import Dispatch, dispatch_and_combine, fixed_traffic
 from moe_hal.parallel.loading import check_load
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
 from moe_hal.parallel.resharding import as_dtensor, from_saved, to_saved
@@ -41,7 +41,15 @@ class ShardedExperts(ExpertWeights, Unwrappable):
     expert_map: Tensor | None
     number_tensor: Tensor
 
-    def __init__(self, whole: Experts, mesh: DeviceMesh, plan: Plan, top_k: int, number: int) -> None:
+    def __init__(
+        self,
+        whole: Experts,
+        mesh: DeviceMesh,
+        plan: Plan,
+        top_k: int,
+        number: int,
+        capacity_factor: float | None = None,
+    ) -> None:
         """`number` is its place among the model's experts."""
         super().__init__(whole.hidden_size, whole.intermediate_size, whole.num_experts, whole.activation)
         self.backend, self.quantize_activations = whole.backend, whole.quantize_activations
@@ -62,7 +70,11 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         self.dispatch = None
         if isinstance(plan, AllToAll):
             per_rank, tokens = self.cut.b13.sizes[0], plan.static_tokens
-            fixed = balanced_traffic(tokens, top_k, self.num_experts, per_rank, self.ranks) if tokens else None
+            fixed = (
+                fixed_traffic(tokens, top_k, capacity_factor, self.num_experts, per_rank, self.ranks)
+                if tokens
+                else None
+            )
             self.dispatch = Dispatch(self.ranks, per_rank, fixed, checks.device_name(self.backend))
         self.register_state_dict_post_hook(_save_by_experts)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(_follow_weights)  # type: ignore[no-untyped-call]

@@ -12,8 +12,9 @@ class AllToAll:
     """For training. Each rank has its own tokens, which travel to the ranks that hold their experts.
 
     Attributes:
-        static_tokens: For benchmarks: the number of tokens that every rank passes in every call. The host then reads
-            no sizes. It needs `MoE(balanced=True)`, and allows no mask and no replay.
+        static_tokens: Fixes the size of every exchange, so that the host reads none. With `MoE(capacity_factor=...)`
+            it is the most tokens that a rank passes in a call. Otherwise it is for benchmarks: it needs
+            `MoE(balanced=True)` and exactly that many tokens, and allows no mask and no replay.
     """
 
     static_tokens: int | None = None

@@ -22,6 +22,7 @@ from moe_hal.parallel.wrappers import check_none_around, check_none_inside
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _ROUTER_OPTIONS = ("top_k", "score", "renormalize", "scale", "groups", "balanced", "bias_update_rate")
+_LAYER_OPTIONS = ("capacity_factor", "drop_policy", "aux_counts", "sequence_weights", "quantize_activations")
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -67,14 +68,15 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
 
     groups = tuple(str(group.group_name) for group in mesh.get_all_groups())
     for number, users in enumerate(users_of_experts.values()):
-        experts = ShardedExperts(_experts_of(users[0]), mesh, plan, router_in(users[0].router).top_k, number)
+        top_k, capacity_factor = router_in(users[0].router).top_k, users[0].capacity_factor
+        experts = ShardedExperts(_experts_of(users[0]), mesh, plan, top_k, number, capacity_factor)
         retire_module(_experts_of(users[0]), experts)
         for layer in users:
             layer.set_submodule(_path_of_experts(layer), experts)
             layer.token_groups = groups if isinstance(plan, AllToAll) else groups[:-1]
             layer.register_forward_pre_hook(check_none_inside)
             watch(layer)
-            if isinstance(plan, AllToAll) and plan.static_tokens:
+            if isinstance(plan, AllToAll) and plan.static_tokens and capacity_factor is None:
                 for router in filter(lambda module: isinstance(module, Router), layer.router.modules()):
                     router.register_forward_pre_hook(_StaticRoutesCheck(plan.static_tokens))
     watch(model)
@@ -119,12 +121,12 @@ def _lost_attachment(layers: dict[str, MoE]) -> str | None:
 def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
     """`users` are the layers that share one `Experts`; usually there is one."""
     if isinstance(plan, AllToAll) and plan.static_tokens:
-        if not all(router_in(layer.router).balanced for layer in users):
+        if not all(layer.capacity_factor or router_in(layer.router).balanced for layer in users):
             raise ValueError(
-                "static_tokens needs routing that is known beforehand; build the layers with balanced=True"
+                "static_tokens needs a bound on the traffic; build the layers with a capacity_factor or balanced=True"
             )
-        if len({router_in(layer.router).top_k for layer in users}) > 1:
-            raise ValueError("static_tokens needs layers that share their experts to have one top_k")
+        if len({(router_in(layer.router).top_k, layer.capacity_factor) for layer in users}) > 1:
+            raise ValueError("static_tokens needs layers that share their experts to have one top_k and capacity")
     if (gate := getattr(_experts_of(users[0]), "custom_gate", None)) is not None:
         if gate.state_dict():
             raise ValueError(
@@ -156,7 +158,7 @@ def _describe(name: str, layer: MoE) -> Facts:
         **describe_tensors(layer, name),
         **{f"{name}'s {option}": repr(getattr(router_in(layer.router), option)) for option in _ROUTER_OPTIONS},
         f"{name}'s activation": repr(_experts_of(layer).activation),
-        f"{name}'s quantize_activations": repr(layer.quantize_activations),
+        **{f"{name}'s {option}": repr(getattr(layer, option)) for option in _LAYER_OPTIONS},
         **describe_values(dict(layer.named_buffers(name))),
     }
 

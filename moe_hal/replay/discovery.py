@@ -18,6 +18,7 @@ class MoELayers(NamedTuple):
     sites: dict[str, list[RoutingSite]]
     num_experts: int
     top_k: int
+    drops: bool
 
 
 def find_layers(model: nn.Module) -> MoELayers:
@@ -33,7 +34,8 @@ def find_layers(model: nn.Module) -> MoELayers:
     every_site = [site for copies in sites.values() for site in copies]
     if len(choices := {site.top_k for site in every_site}) > 1:
         raise refusal(model, f"its layers have top_k of {sorted(choices)}, so they fit no one tensor; pass them singly")
-    return MoELayers(sites, max(site.num_experts for site in every_site), choices.pop())
+    num_experts = max(site.num_experts for site in every_site)
+    return MoELayers(sites, num_experts, choices.pop(), any(site.drops for site in every_site))
 
 
 def check_same_layers(model: nn.Module, layers: MoELayers) -> None:

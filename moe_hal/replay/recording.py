@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.ops.checks import check_count
+from moe_hal.ops.drop_routes import marked_dtype, pack_marked
 from moe_hal.ops.pack_routes import pack_routes, route_dtype
 from moe_hal.replay.checkpointing import in_backward
 from moe_hal.replay.discovery import MoELayers, check_same_layers, find_layers, transformers_body
@@ -29,21 +30,25 @@ class Recording:
 
     def __init__(self, layers: MoELayers, decoding: bool | None, sequences: int | None) -> None:
         self.layers = list(layers.sites)
-        self._num_experts, self._top_k = layers.num_experts, layers.top_k
+        self._num_experts, self._top_k, self._drops = layers.num_experts, layers.top_k, layers.drops
         self._decoding, self._sequences = decoding, sequences
         self._batches: list[Batch] = []
         self._untracked: Step | None = None  # For the calls that no transformers model accounts for.
         self._shapes: list[list[int]] = []  # Of the last two such calls of the first layer.
-        self._blank = torch.empty(0, len(self.layers), self._top_k, dtype=route_dtype(self._num_experts))
+        dtype = marked_dtype(self._num_experts) if self._drops else route_dtype(self._num_experts)
+        self._blank = torch.empty(0, len(self.layers), self._top_k, dtype=dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Format version 1 did not store the blank.
         blank = torch.empty(0, len(state["layers"]), state["_top_k"], dtype=route_dtype(state["_num_experts"]))
-        vars(self).update({"_blank": blank, "_untracked": None} | state)
+        vars(self).update({"_blank": blank, "_untracked": None, "_drops": False} | state)
 
     @property
     def routes(self) -> Tensor:
-        """[tokens, layers, K] in `route_dtype`. Tokens go as in `input_ids.flatten()`, one batch after another."""
+        """[tokens, layers, K] in `route_dtype`. Tokens go as in `input_ids.flatten()`, one batch after another.
+
+        A route to expert e that a capacity dropped is -2 - e.
+        """
         return torch.cat([self._blank, *(batch.routes(self.layers, self._blank) for batch in self._batches)])
 
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
@@ -73,7 +78,8 @@ class Recording:
             check_same_sequences(step.sequences, sequences)
         if layer == 0:
             self._blank = self._blank.to(ids.device)
-        step.add(layer, pack_routes(ids.reshape(-1, self._top_k), self._num_experts))
+        pack = pack_marked if self._drops else pack_routes
+        step.add(layer, pack(ids.reshape(-1, self._top_k), self._num_experts))
 
     def _count_sequences(self, layer: int, ids: Tensor) -> int:
         name, shape = self.layers[layer], list(ids.shape[:-1])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.ops import checks
+from moe_hal.ops.drop_routes import pack_marked
 from moe_hal.ops.pack_routes import pack_routes
 from moe_hal.replay.checkpointing import in_backward
 from moe_hal.replay.discovery import MoELayers, check_same_layers, find_layers, transformers_body
@@ -23,7 +24,8 @@ def replay_routes(model: nn.Module, routes: Tensor, *, mask: Tensor | None = Non
 
     Args:
         routes: [tokens, layers, K] or [B, S, layers, K], in any integer type and on any device. Tokens go as in
-            `input_ids.flatten()`. A token whose K ids are all -1 is routed afresh.
+            `input_ids.flatten()`. A token whose K ids are all -1 is routed afresh. In a layer with a capacity,
+            -2 - e is a dropped route to expert e, and no other replayed route is dropped.
         mask: In the shape of `input_ids`. If given, `routes` has rows only for the tokens where it is true, and the
             others are routed afresh.
     """
@@ -47,7 +49,12 @@ def _checked(routes: Tensor, layers: MoELayers) -> Tensor:
     batched = isinstance(routes, Tensor) and routes.ndim == 4
     sizes = (*(None,) * (1 + batched), len(layers.sites), layers.top_k)
     checks.check_tensor("routes", routes, f"[{'B, S' if batched else 'tokens'}, MoE layers, K]", sizes)
-    return pack_routes(routes, layers.num_experts)
+    if not layers.drops:
+        return pack_routes(routes, layers.num_experts)
+    for ids, sites in zip(routes.unbind(-2), layers.sites.values(), strict=True):
+        if not all(site.drops for site in sites):
+            pack_routes(ids, layers.num_experts)  # It refuses a mark.
+    return pack_marked(routes, layers.num_experts)
 
 
 def _spread(routes: Tensor, mask: Tensor) -> Tensor:

@@ -24,6 +24,11 @@ class RoutingSite(ABC):
     num_experts: int
     top_k: int
 
+    @property
+    def drops(self) -> bool:
+        """Whether its ids may mark dropped routes."""
+        return False
+
     @abstractmethod
     def recording(self, record: Record) -> AbstractContextManager[object]: ...
 
@@ -37,6 +42,10 @@ class RoutingSite(ABC):
 
 class MoESite(RoutingSite):
     """The layer is the site, and not its router, so it does not matter what wraps the router."""
+
+    @property
+    def drops(self) -> bool:
+        return self.module.capacity_factor is not None
 
     def recording(self, record: Record) -> AbstractContextManager[object]:
         outer = vars(self.module).get("record")

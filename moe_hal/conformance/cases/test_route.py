@@ -57,6 +57,14 @@ def test_route_groups(subject: Subject, experts: int, top_k: int, groups: Groups
     compare.routing(subject, logits=logits, top_k=top_k, groups=groups, renormalize=False)
 
 
+def test_groups_ranked_by_logits(subject: Subject, dtype: torch.dtype) -> None:
+    """The core builds this on `select_topk`. The highest logit may lose, and the chosen scores may underflow."""
+    logits = torch.tensor([[5, -9, -9, 1, 2, 0], [-1, -2, -1, -1, -1, -3], [200, -900, -900, -201, -202, -200]])
+    weights, ids = subject.run(route, logits=logits.to(dtype), top_k=2, groups=Groups(2, 1, by="logits"))
+    assert_equal(ids, [[4, 3], [0, 2], [5, 3]])
+    assert_near(weights[:, 0], [0.7310586, 0.5, 0.7310586])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_route_strides(subject: Subject, layout: str, dtype: torch.dtype) -> None:
     logits, bias = LAYOUTS[layout](normal(5, 37, dtype=dtype)), LAYOUTS[layout](normal(37, scale=0.1))
