@@ -10,7 +10,7 @@ from moe_hal.backend.selection import get_backend
 from moe_hal.bench.contenders import OURS, OURS_QUANTIZING, TRANSFORMERS
 from moe_hal.bench.timing import Progress, Spread, interleave, spread
 from moe_hal.integrations.transformers import register
-from moe_hal.integrations.transformers.checkpoints import quantization_settings
+from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
 from moe_hal.integrations.transformers.command_line import Recipe, check_model, load_model
 from moe_hal.integrations.transformers.experts import experts_modules
 from moe_hal.integrations.transformers.generation import Generation, timed_generate

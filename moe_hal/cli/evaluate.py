@@ -53,7 +53,7 @@ def evaluate(
     require_transformers("moe-hal evaluate")
     # Imported here, since transformers is optional and takes seconds to import.
     from moe_hal.integrations.transformers import expert_bytes, register
-    from moe_hal.integrations.transformers.checkpoints import quantization_settings
+    from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
     from moe_hal.integrations.transformers.command_line import check_model, load_model
     from moe_hal.integrations.transformers.perplexity import perplexity
 

@@ -71,7 +71,7 @@ def generate(
     from transformers import TextStreamer
 
     from moe_hal.integrations.transformers import expert_bytes, register
-    from moe_hal.integrations.transformers.checkpoints import quantization_settings
+    from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
     from moe_hal.integrations.transformers.command_line import check_adapter, check_model, load_adapter, load_model
     from moe_hal.integrations.transformers.generation import timed_generate
 

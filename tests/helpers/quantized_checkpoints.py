@@ -112,17 +112,26 @@ LAYOUTS = {
 }
 
 
+def is_matrix(key, weight):
+    words = ("_proj", "experts.", "_linear", "attn.w")
+    return weight.ndim > 1 and any(word in key for word in words) and "bias" not in key and "vision" not in key
+
+
 def write_checkpoint(root, family, layout):
     """Gives the folder of a checkpoint in two shards, and the folder of its twin."""
+    save_tiny_model(root / "twin", family, **sizes(family))
+    return quantize_folder(root, *LAYOUTS[layout])
+
+
+def quantize_folder(root, store, settings):
+    """Does the same for the float model in `root / "twin"`, whose weights it rounds."""
     folder, twin = root / "quantized", root / "twin"
-    save_tiny_model(twin, family, **sizes(family))
     shutil.copytree(twin, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    store, settings = LAYOUTS[layout]
-    floats, tensors = {key: tensor.clone() for key, tensor in load_file(twin / "model.safetensors").items()}, {}
+    floats, tensors = read_shards(twin), {}
     torch.manual_seed(0)
     for key, weight in floats.items():
         parts = {key: weight}
-        if weight.ndim > 1 and any(word in key for word in ("_proj", "experts.", "_linear")) and "bias" not in key:
+        if is_matrix(key, weight):
             parts, floats[key] = store(key, weight)
         tensors.update(parts)
     save_file({key: tensor.contiguous() for key, tensor in floats.items()}, twin / "model.safetensors")

@@ -11,124 +11,153 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    dot_natural_key,
-)
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.core_model_loading import dot_natural_key
 
+from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles, quantization_settings
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered
+from moe_hal.integrations.transformers.foreign_checkpoint import ForeignCheckpoint
 from moe_hal.integrations.transformers.key_mapping import locator
-from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices
+from moe_hal.integrations.transformers.matrices import expert_matrices
 from moe_hal.integrations.transformers.model_config import names_moe_hal, update_config
+from moe_hal.integrations.transformers.placement import Placement
+from moe_hal.layers.weight_slots import replace_weights, tied_groups
 from moe_hal.ops.checks import check_shape
-from moe_hal.weights import convert
-from moe_hal.weights.foreign_layouts import layouts_for, split_checkpoint
-from moe_hal.weights.formats import Fp8Weight, Mxfp4Weight, QuantizedWeight
+from moe_hal.weights.foreign.schemes import FETCH_AGAIN
 
-Pending = Callable[[], QuantizedWeight]
+# By parameter name, the calls that read expert matrices as [E, out, in].
+Pending = dict[str, Callable[[], Any]]
 
 
-def load_quantized(name: str | Path, *, dtype: torch.dtype | None = None) -> Any:
-    """A causal language model on the CPU, from an FP8, MXFP4, GPTQ, AWQ, compressed-tensors or moe_hal checkpoint.
+def load_quantized(
+    name: str | Path,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device_map: Any = None,
+    max_memory: dict[Any, Any] | None = None,
+    offload_folder: str | Path | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | Path | None = None,
+    local_files_only: bool = False,
+) -> Any:
+    """A causal language model from a quantised checkpoint, whether moe_hal or another library wrote it.
 
-    Its routed experts keep their codes and scales. Its other quantised matrices become floats.
+    Its routed experts keep their codes and scales, and are converted a stack at a time. A stack that no one form holds
+    exactly becomes floats, with a warning. So do the other quantised matrices, with none.
 
     Args:
         name: A folder, or a name on the Hugging Face Hub. It must have safetensors, and none of its code is run.
         dtype: For everything but the experts' codes and scales. Left out, the config's, or else bf16.
+        device_map, max_memory, offload_folder, revision, token, cache_dir, local_files_only: As for `from_pretrained`.
 
     Raises:
-        ValueError: The checkpoint is not quantised, is incomplete, or holds what cannot be converted exactly.
+        ValueError: The checkpoint is not quantised, is incomplete, or has a form that is not supported. What its
+            config and its index show is refused before any weight is fetched.
     """
-    name = str(name)
-    if quantization_settings(AutoConfig.from_pretrained(name, trust_remote_code=False)) is None:
-        raise ValueError(f"{name!r} has no quantization_config; load it with from_pretrained, then quantize_experts")
-    model, experts = load_but_experts(name, dtype)
-    matrices = expert_matrices(model)
-    for key, read in experts.items():
-        matrices[key].install(read())
+    placement = Placement(device_map, max_memory, offload_folder)
+    files = CheckpointFiles(
+        name, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
+    )
+    config = files.config()
+    if quantization_settings(config) is None:
+        raise ValueError(
+            f"{files.name!r} has no quantization_config; load it with from_pretrained, then quantize_experts"
+        )
+    placement.check(skeleton_of(config))
+    with torch.device("cpu"):  # The placement has taken note of any other default.
+        model, pending, sizes = _load_but_experts(files, config, _as_dtype(dtype))
+        if placement.needs_sizes:
+            placement.choose_devices(model, sizes())
+        matrices = expert_matrices(model)
+        tied = {matrix: group for group in tied_groups(matrices.values()) for matrix in group}
+        for key, read in pending.items():
+            replace_weights({tied[matrices[key]]: placement.place(key, read())})
+    ensure_registered()
     update_config(model)
+    if matrices:
+        model.set_experts_implementation(IMPLEMENTATION)
+    placement.dispatch(model)
     return model
 
 
-def load_but_experts(name: str, dtype: torch.dtype | None) -> tuple[Any, dict[str, Callable[[], Any]]]:
-    """A model with blanks for its expert matrices, and by name, the calls that read them as [E, out, in].
+def load_but_experts(name: str, dtype: torch.dtype | None) -> tuple[Any, Pending]:
+    """A model with blanks for its expert matrices, and the calls that read them.
 
     Our own quantised checkpoints need no blanks, since their experts stay mapped.
     """
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    settings = quantization_settings(config)
-    dtype = dtype or config.dtype
-    if names_moe_hal(settings):
-        return load_whole(AutoModelForCausalLM, name, dtype=dtype or torch.bfloat16), {}
+    files = CheckpointFiles(name)
+    return _load_but_experts(files, files.config(), dtype)[:2]
 
-    layouts = None if settings is None else layouts_for(settings)
+
+def skeleton_of(config: Any) -> Any:
+    """The float model that a config describes, with no weights."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"it is a {config.model_type} model, which is not a causal language model")
+    config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)
+        for setting in ("quantization_config", "expert_dtype"):
+            vars(part).pop(setting, None)
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    state_dict = _read_tensors(name)
-    experts: dict[str, Callable[[], Any]]
-    if layouts is None:
-        dtype = dtype or next(tensor.dtype for tensor in state_dict.values() if tensor.is_floating_point())
-        experts = _take_float_experts(skeleton, state_dict)
-    else:
-        dtype = dtype or torch.bfloat16
-        state_dict, quantized = split_checkpoint(state_dict, layouts)
-        experts = _take_experts(skeleton, quantized, state_dict, dtype)
-    for key in experts:
-        # It has the shape that transformers expects, and takes no memory.
-        state_dict[key] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(key).shape)
-
-    options = {"config": skeleton.config, "generation_config": _generation_config(name, skeleton)}
-    model = load_whole(type(skeleton), None, state_dict=state_dict, dtype=dtype, **options)
-    model.config.name_or_path = model.name_or_path = name
-    model._weight_conversions = None  # It lists those that the load used, which leaves out the experts'.
-    return model, experts
-
-
-def quantization_settings(config: Any) -> dict[str, Any] | None:
-    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
-    return next(filter(None, found), None)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
 def load_whole(model_class: Any, name: str | None, **options: Any) -> Any:
     """`from_pretrained`, which by itself fills missing weights with random numbers and carries on."""
+    # Its own error for a wrong shape names no tensor.
+    checked = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = model_class.from_pretrained(
-        name, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+        name, use_safetensors=True, trust_remote_code=False, **checked, **options
     )
     if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}")
+        raise ValueError(
+            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. {FETCH_AGAIN}"
+        )
+    for key, found, needed in sorted(report["mismatched_keys"]):
+        raise ValueError(f"{key} has shape {list(found)}, but the config needs {list(needed)}. {FETCH_AGAIN}")
     return model
 
 
-def _read_tensors(name: str) -> dict[str, Tensor]:
-    """Every tensor of the checkpoint, mapped rather than read."""
-    if whole := _fetch(name, SAFE_WEIGHTS_NAME):
-        files = [whole]
-    elif index := _fetch(name, SAFE_WEIGHTS_INDEX_NAME):
-        files, _ = get_checkpoint_shard_files(name, index)
+def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    found = None if dtype in (None, "auto") else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if found is not None and not (isinstance(found, torch.dtype) and found.is_floating_point and found.itemsize > 1):
+        raise TypeError(f"dtype must be a float type such as torch.bfloat16, or 'auto', but is {dtype!r}")
+    return found
+
+
+def _load_but_experts(
+    files: CheckpointFiles, config: Any, dtype: torch.dtype | None
+) -> tuple[Any, Pending, Callable[[], dict[str, int]]]:
+    """The last result gives the bytes that the blank matrices will take, once quantised ones are read."""
+    settings, dtype = quantization_settings(config), dtype or config.dtype
+    if names_moe_hal(settings):
+        files.tensors()  # It explains a damaged file.
+        return load_whole(AutoModelForCausalLM, files.name, dtype=dtype or torch.bfloat16, **files.options), {}, dict
+
+    skeleton = skeleton_of(config)
+    sizes: Callable[[], dict[str, int]] = dict
+    if settings is None:
+        state_dict = files.tensors()
+        dtype = dtype or next(tensor.dtype for tensor in state_dict.values() if tensor.is_floating_point())
+        experts = _take_float_experts(skeleton, state_dict)
     else:
-        raise ValueError(f"{name!r} has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}")
-    return {key: tensor for file in files for key, tensor in load_file(file).items()}
+        dtype = dtype or torch.bfloat16
+        checkpoint = ForeignCheckpoint(files, settings, skeleton, dtype)
+        state_dict, sizes = checkpoint.all_but_experts(), checkpoint.stack_sizes
+        experts = {key: partial(checkpoint.read_stack, key) for key in checkpoint.plan.stacks}
+    for key in experts:
+        # It has the shape that transformers expects, and takes no memory.
+        state_dict[key] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(key).shape)
+
+    options = {"config": skeleton.config, "generation_config": files.generation_config() or skeleton.generation_config}
+    model = load_whole(type(skeleton), None, state_dict=state_dict, dtype=dtype, **options)
+    model.config.name_or_path = model.name_or_path = files.name
+    model._weight_conversions = None  # It lists those that the load used, which leaves out the experts'.
+    return model, experts, sizes
 
 
-def _generation_config(name: str, skeleton: Any) -> Any:
-    return (
-        GenerationConfig.from_pretrained(name) if _fetch(name, GENERATION_CONFIG_NAME) else skeleton.generation_config
-    )
-
-
-def _fetch(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-
-def _take_float_experts(skeleton: Any, state_dict: dict[str, Tensor]) -> dict[str, Callable[[], Any]]:
+def _take_float_experts(skeleton: Any, state_dict: dict[str, Tensor]) -> Pending:
     """Moves the experts' tensors out of `state_dict`, into calls that convert them as transformers would."""
     locate, matrices = locator(skeleton), expert_matrices(skeleton)
     sources: dict[str, list[tuple[str, Any, str | None, Tensor]]] = {}
@@ -150,49 +179,3 @@ def _take_float_experts(skeleton: Any, state_dict: dict[str, Tensor]) -> dict[st
         return weight.mT if matrices[target].module.is_transposed else weight
 
     return {target: partial(read, target) for target in sources}
-
-
-def _take_experts(
-    skeleton: Any, quantized: dict[str, Pending], state_dict: dict[str, Tensor], dtype: torch.dtype
-) -> dict[str, Callable[[], Any]]:
-    """The experts' weights by parameter name. Every other quantised matrix goes into `state_dict`, as floats."""
-    locate, parameters, matrices = locator(skeleton), skeleton.state_dict(), expert_matrices(skeleton)
-
-    # For each parameter, the matrices that each of its patterns matched: the gates, say, and then the ups.
-    sources: dict[str, dict[str | None, list[Pending]]] = {}
-    for key in sorted(quantized, key=dot_natural_key):
-        target, converter, pattern = locate(key)
-        if target in matrices:
-            patterns = [None] if converter is None else _merging_patterns(key, converter)
-            sources.setdefault(target, {each: [] for each in patterns})[pattern].append(quantized[key])
-        elif target in parameters:  # Checkpoints hold more than the model reads, such as layers that draft tokens.
-            values = quantized[key]().dequantize(dtype)
-            state_dict[key] = values if parameters[target].ndim == 3 and len(values) > 1 else values[0]
-    return {key: partial(_assemble, key, matrices[key], list(found.values())) for key, found in sources.items()}
-
-
-def _merging_patterns(key: str, converter: Any) -> list[str | None]:
-    for operation in converter.operations:
-        if not isinstance(operation, (MergeModulelist, Concatenate)):
-            raise ValueError(f"transformers loads {key} through {type(operation).__name__}, which needs float weights")
-    return list(converter.source_patterns)
-
-
-def _assemble(key: str, matrix: ExpertMatrix, projections: list[list[Pending]]) -> QuantizedWeight:
-    parts = []
-    for pending in projections:
-        weights = [read() for read in pending]
-        count = sum(weight.shape[0] for weight in weights)
-        if count != matrix.shape[0]:
-            raise ValueError(f"{key} needs {matrix.shape[0]} quantised experts, but the checkpoint has {count}")
-        parts.append(weights[0] if len(weights) == 1 else convert.stack(weights))
-    weight = parts[0] if len(parts) == 1 else convert.join_gate_up(*parts)
-    # MXFP4 is stored by output row, however the module holds its floats. FP8 codes lie as the floats did.
-    if matrix.module.is_transposed and not isinstance(weight, Mxfp4Weight):
-        if not isinstance(weight, Fp8Weight) or weight.parts != 1:
-            raise ValueError(f"{key} is stored transposed, so its groups do not lie along its inputs")
-        operand = weight.operand()
-        scale = weight.scale.reshape(len(weight.codes), -(-weight.shape[1] // operand.block_rows), -1)
-        weight = Fp8Weight(weight.codes.mT, scale.mT, (operand.block_columns, operand.block_rows))
-    check_shape(key, weight.shape, "[E, out, in]", matrix.shape)
-    return weight

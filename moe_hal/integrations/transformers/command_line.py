@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
-from moe_hal.integrations.transformers.checkpoints import load_quantized, load_whole, quantization_settings
+from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles, quantization_settings
+from moe_hal.integrations.transformers.checkpoints import load_quantized, load_whole, skeleton_of
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
 from moe_hal.integrations.transformers.quantize_model import check_recipe, quantize_experts
 
@@ -36,7 +37,7 @@ def load_model(
     config = check_model(name, [recipe] if recipe else [])
     name = _resolve(name)
     with _explaining(f"cannot load the tokenizer of {name!r}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
 
     # Given a repository with only pickles, transformers would ask the Hub to open a pull request that converts them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
@@ -46,7 +47,8 @@ def load_model(
         if quantization_settings(config):
             model = load_quantized(name, dtype=dtype)
         else:
-            model = load_whole(AutoModelForCausalLM, name, dtype=dtype or "auto", experts_implementation=IMPLEMENTATION)
+            options = {"config": config, "dtype": dtype or "auto", "experts_implementation": IMPLEMENTATION}
+            model = load_whole(AutoModelForCausalLM, name, **options)
     if recipe:
         quantize_experts(model, **recipe, low_memory=True)
     return model.to(device), tokenizer
@@ -56,11 +58,8 @@ def check_model(name: str, recipes: Sequence[Recipe] = ()) -> Any:
     """The model's config, if that shows no reason why it could not be loaded, and quantised by each recipe."""
     name = _resolve(name)
     with _explaining(f"cannot load model {name!r}"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"model {name!r} is a {config.model_type} model, which is not a causal language model")
-    with _explaining(f"cannot load model {name!r}"), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        config = CheckpointFiles(name).config()
+        skeleton = skeleton_of(config)
     if not experts_modules(skeleton):
         raise ValueError(
             f"model {name!r} ({type(skeleton).__name__}) has no experts that moe_hal can serve; choose a "
@@ -110,7 +109,7 @@ def _load_share(name: str, dtype: torch.dtype | None, device: torch.device, reci
 def _resolve(name: str, kind: str = "model") -> str:
     if name.startswith(("/", ".", "~")):
         name = str(Path(name).expanduser().absolute())
-        if not Path(name).is_dir():
+        if not Path(name).is_dir() and not (kind == "model" and Path(name).is_file()):  # A file has its own error.
             raise ValueError(f"cannot load {kind} {name!r}: there is no such folder")
     return name
 

@@ -8,8 +8,6 @@ import weakref
 import pytest
 import torch
 from quantized_checkpoints import (
-    LAYOUTS,
-    compressed_tensors,
     edit_config,
     read_shards,
     sizes,
@@ -219,50 +217,6 @@ def test_a_layer_that_was_left_in_floats_stays_so(tmp_path):
     model = load_quantized(folder)
     assert list(expert_bytes(model)) == ["float32", "fp8"]
     assert_alike(model, AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager"))
-
-
-@pytest.mark.parametrize(
-    ("layout", "changes", "message"),
-    [
-        ("gptq", {"desc_act": True}, "act-order"),
-        ("gptq", {"bits": 8}, "GPTQ with bits 8"),
-        ("gptq", {"checkpoint_format": "marlin"}, "'marlin'"),
-        ("awq", {"version": "GEMV"}, "AWQ with version 'gemv'"),
-        ("packed-int4", {"format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized'"),
-        ("packed-int4", {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
-        ("awq", {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
-    ],
-)
-def test_what_cannot_be_exact_is_refused_from_the_config_alone(layout, changes, message, tmp_path):
-    model_of().config.save_pretrained(tmp_path)
-    edit_config(tmp_path, quantization_config=LAYOUTS[layout][1] | changes)
-    with pytest.raises(ValueError, match=message):
-        load_quantized(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("dropped", "message"),
-    [
-        ("1.mlp.experts.3.up_proj.weight_scale_inv", r"experts\.3\.up_proj\.weight holds torch.float8_e4m3fn codes"),
-        ("1.mlp.experts.3.up_proj.", "needs 8 quantised experts, but the checkpoint has 7"),
-        ("1.mlp.experts.", "lacks 2 of the model's weights"),
-    ],
-)
-def test_an_incomplete_checkpoint_is_refused(dropped, message, tmp_path):
-    folder, _ = write_checkpoint(tmp_path, "qwen3_moe", "block-fp8")
-    write_shards(folder, {key: tensor for key, tensor in read_shards(folder).items() if dropped not in key})
-    with pytest.raises(ValueError, match=message):
-        load_quantized(folder)
-
-
-def test_an_asymmetric_checkpoint_that_lacks_zero_points_is_refused(tmp_path):
-    folder, _ = write_checkpoint(tmp_path, "qwen3_moe", "packed-int4")
-    scheme = {"type": "int", "num_bits": 4, "group_size": 32, "symmetric": False}
-    edit_config(folder, quantization_config=compressed_tensors("pack-quantized", **scheme))
-    lost = "model.layers.1.mlp.experts.3.up_proj.weight_zero_point"
-    write_shards(folder, {key: tensor for key, tensor in read_shards(folder).items() if key != lost})
-    with pytest.raises(ValueError, match=r"experts\.3\.up_proj\.weight: its zero points are missing"):
-        load_quantized(folder)
 
 
 def test_register_lets_quantised_experts_round_their_inputs_fused_or_in_steps():

@@ -1,0 +1,105 @@
+"""Puts a model on the devices of a `device_map`, with its experts arriving a stack at a time.
+
+accelerate cannot offload quantised experts. Those that the map sends to the CPU or the disk run on the CPU instead,
+which also moves less than streaming them would.
+"""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers.integrations.accelerate import _get_device_map, check_and_set_device_map, expand_device_map
+
+from moe_hal.integrations.transformers.matrices import expert_matrices
+from moe_hal.layers.weight_slots import AnyWeight
+from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.stored import replace_weight
+
+
+class Placement:
+    """The arguments are `from_pretrained`'s."""
+
+    def __init__(self, device_map: Any, max_memory: dict[Any, Any] | None, offload_folder: str | Path | None) -> None:
+        self.device_map: Any = check_and_set_device_map(device_map)
+        self.max_memory, self.offload_folder = max_memory, offload_folder
+        self._check_folder()
+
+    @property
+    def needs_sizes(self) -> bool:
+        return isinstance(self.device_map, str)
+
+    def check(self, skeleton: Any) -> None:
+        if isinstance(self.device_map, dict):
+            from accelerate.utils import check_device_map  # It is optional.
+
+            check_device_map(skeleton, self.device_map)
+
+    def choose_devices(self, model: Any, sizes: Mapping[str, int]) -> None:
+        """Turns "auto" and the like into a map. `sizes` has the bytes that blank expert matrices will take."""
+        matrices = expert_matrices(model)
+        blanks = {key: matrices[key].held for key in sizes}
+        for key, size in sizes.items():
+            stand_in = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
+            replace_weight(matrices[key].module, matrices[key].name, stand_in)
+        self.device_map = _get_device_map(model, self.device_map, self.max_memory, None)
+        for key, blank in blanks.items():
+            replace_weight(matrices[key].module, matrices[key].name, blank)
+        self._check_folder()
+
+    def place(self, key: str, weight: AnyWeight) -> AnyWeight:
+        device = self._device(key)
+        if device != "disk":
+            return weight.to(torch.device(device))
+        return self._on_disk(key, weight) if isinstance(weight, QuantizedWeight) else weight
+
+    def dispatch(self, model: Any) -> None:
+        """Moves all that is not in place yet, and hooks the modules if there are several devices."""
+        devices = set(self.device_map.values()) if self.device_map else {"cpu"}
+        if len(devices) == 1 and "disk" not in devices:
+            model.to(torch.device(devices.pop()))
+            return
+        from accelerate import dispatch_model
+        from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+        quantized = {matrix.module: key for key, matrix in expert_matrices(model).items() if matrix.is_quantized}
+        with _hiding(model, [key.rpartition(".")[0] for key in quantized.values()]):
+            dispatch_model(
+                model, self.device_map, offload_dir=self.offload_folder, skip_keys=model._skip_keys_device_placement
+            )
+        for module, key in quantized.items():
+            device = torch.device("cpu" if self._device(key) == "disk" else self._device(key))
+            add_hook_to_module(module.to(device), AlignDevicesHook(device, io_same_device=True))
+
+    def _device(self, key: str) -> Any:
+        return expand_device_map(self.device_map, [key])[key] if self.device_map else "cpu"
+
+    def _check_folder(self) -> None:
+        if isinstance(self.device_map, dict) and "disk" in self.device_map.values() and self.offload_folder is None:
+            raise ValueError("the device_map puts weights on the disk, so pass an offload_folder for them")
+
+    def _on_disk(self, key: str, weight: QuantizedWeight) -> QuantizedWeight:
+        """Mapped from a file, so that the system can drop its pages."""
+        folder = Path(self.offload_folder or "")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as aside:  # Another model may have the old file mapped.
+            file = Path(aside, f"{key}.safetensors")
+            save_file({name: tensor.contiguous() for name, tensor in weight.tensors().items()}, file)
+            return dataclasses.replace(weight, **load_file(file.replace(folder / file.name)))
+
+
+@contextmanager
+def _hiding(model: Any, paths: list[str]) -> Iterator[None]:
+    modules = {path: model.get_submodule(path) for path in paths}
+    try:
+        for path in modules:
+            model.set_submodule(path, nn.Identity())
+        yield
+    finally:
+        for path, module in modules.items():
+            model.set_submodule(path, module)
