@@ -99,6 +99,8 @@ def _place_by_expert(name: str, locate: Locator, experts: dict[str, ExpertMatrix
     if not (match := _BY_EXPERT.fullmatch(name)):
         return None
     module, expert, projection = match.groups()
+    if locate(f"{module}.down_proj")[0] not in experts:  # Some of Gemma 4's have vLLM's name for the module.
+        module = module.replace(".moe.experts", ".experts")
     place = _Place(locate(f"{module}.{projection}")[0], expert=int(expert))
     if place.target not in experts and projection in ("gate_proj", "up_proj"):
         place = _Place(locate(f"{module}.gate_up_proj")[0], int(projection == "up_proj"), 2, int(expert))

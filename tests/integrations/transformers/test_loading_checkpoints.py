@@ -186,8 +186,9 @@ def test_a_vision_wrapper_a_draft_layer_a_quantised_router_and_empty_biases(writ
     assert_like_twin(load_quantized(folder), twin)
 
 
-def test_modelopt_s_settings_may_be_in_their_own_file(write):
-    folder, twin = write("qwen3", modelopt_nvfp4, None)
+def test_modelopt_s_settings_may_be_in_their_own_file_and_its_experts_under_vllm_s_names(write):
+    folder, twin = write("gemma4", by_expert(modelopt_nvfp4), None)
+    change(folder, renaming(".experts.", ".moe.experts."))
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
     (folder / "hf_quant_config.json").write_text(json.dumps(settings))
     assert_like_twin(load_quantized(folder), twin)
