@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES = $(shell git ls-files '*.h' '*.cpp')
 
-.PHONY: setup toolchains demo test oldest lint format
+.PHONY: setup toolchains demo test oldest gpu-check lint format
 
 setup: .venv/installed
 
@@ -27,6 +27,11 @@ oldest:
 	OMP_WAIT_POLICY=passive $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile \
 		$(addprefix --ignore tests/backends/,cuda xpu metax) \
 		--ignore tests/layers/test_megatron.py --ignore tests/integrations/test_torchtitan.py
+
+# With the machine's own Python and torch, since a GPU machine may have no network to fill .venv from.
+OUT ?= build/gpu-check
+gpu-check:
+	$(PYTHON) gpu_check.py --out "$(OUT)" $(GPU_CHECK_FLAGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -16,9 +16,10 @@ for a `fused_*` kernel, in `moe_hal.backend.composed`. These terms hold for all 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import pluggy
 import torch
@@ -103,6 +104,16 @@ class PlannedKernel:
         return launch if launch is NotImplemented else launch(addresses)
 
 
+class Tilings(Protocol):
+    """Lets `moe-hal gpu-check` time the alternatives to the tilings that a backend's rule chooses."""
+
+    def alternatives(self, call: Callable[[], object]) -> Mapping[str, Sequence[object]]:
+        """Runs `call` once. Gives its GEMMs' tilings under `"rule"`, and under each name that would change them."""
+
+    def forced(self, name: str) -> AbstractContextManager[None]:
+        """Makes every GEMM that can take the alternative of that name do so."""
+
+
 class CompleteKernels:
     """Every kernel of the contract, whoever supplies it."""
 
@@ -141,6 +152,7 @@ class Kernels:
             of that width meet 4-bit weights.
         infers_one_run: Whether `grouped_gemm` takes None for the offsets of the router's call, which has one dense
             matrix for all rows, no bias and an fp32 result. It must not decline that call.
+        tilings: For benchmarks. A module will do.
     """
 
     select_topk: Callable[[Tensor, Tensor], object] | None = None
@@ -168,6 +180,7 @@ class Kernels:
     spins_integers: bool = False
     quantizes_activations: tuple[str, ...] = ()
     infers_one_run: bool = False
+    tilings: Tilings | None = None
 
     @property
     def own(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from moe_hal.backend.selection import get_backend
 from moe_hal.bench.checking import check_contenders
 from moe_hal.bench.contenders import OURS, Contender, activation_choices, label, ours
+from moe_hal.bench.graphs import can_capture, time_replays, varied_batches
 from moe_hal.bench.inputs import DTYPE_NAMES, Batch, random_experts, random_normal, route_randomly
 from moe_hal.bench.limits import Baselines, Limits, baselines
 from moe_hal.bench.memory import saved_for_backward
@@ -60,6 +61,7 @@ class LayerResult:
         weights: The format, with the shape of its scales.
         activations: The type of the input, and whether it is rounded.
         is_yardstick: Every one of our rows is compared with it.
+        replayed_seconds: Of one of our forward calls in a graph, where the device has those. It leaves the host out.
         speedups: For our rows, how many times as fast this is as each contender that it is compared with.
         bytes_per_second: Counts only the weights that a call must read and the weight gradients that it must write.
         read_bandwidth: The machine's, in bytes per second, measured just after these calls.
@@ -75,6 +77,7 @@ class LayerResult:
     activations: str
     is_yardstick: bool
     seconds: Spread
+    replayed_seconds: Spread | None
     speedups: dict[str, float]
     bytes_per_second: float
     flops_per_second: float
@@ -147,6 +150,7 @@ def _bench_tokens(
             activations=_activations(contender, route_randomly(x[:1], layer)),
             is_yardstick=contender.is_yardstick,
             seconds=spread(seconds[contender]),
+            replayed_seconds=_replayed(settings, contender, tokens, device),
             speedups={str(rival): median(seconds[rival]) / typical for rival in rivals},
             bytes_per_second=median(moved[contender]) / typical,
             flops_per_second=contender.passes(settings.backward) * layer.flops(tokens) / typical,
@@ -155,6 +159,14 @@ def _bench_tokens(
             saved_bytes=saved_for_backward(contender, route_randomly(x, layer)) if settings.backward else None,
             baselines=plain,
         )
+
+
+def _replayed(settings: LayerSettings, contender: Contender, tokens: int, device: torch.device) -> Spread | None:
+    stood_in = get_backend(settings.device).dispatcher.stand_ins or settings.device == "reference"  # The host waits.
+    if settings.backward or stood_in or not (contender.is_ours and can_capture(device)):
+        return None
+    batches = varied_batches(settings.layer, tokens, settings.dtype, device, settings.skewed)
+    return time_replays(contender, batches, settings.rounds)
 
 
 def timed_turns(

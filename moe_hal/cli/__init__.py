@@ -2,7 +2,7 @@
 
 import typer
 
-from moe_hal.cli import bench, build, conform, evaluate, generate, info
+from moe_hal.cli import bench, build, conform, evaluate, generate, gpu_check, info
 
 app = typer.Typer(
     help="Mixture-of-Experts operators for PyTorch, served by pluggable backends.",
@@ -10,7 +10,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (info.info, generate.generate, evaluate.evaluate, conform.conform, bench.bench, build.build):
+for command in (
+    *(info.info, generate.generate, evaluate.evaluate),
+    *(conform.conform, bench.bench, gpu_check.gpu_check, build.build),
+):
     app.command()(command)
 
 

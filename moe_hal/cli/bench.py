@@ -30,7 +30,18 @@ from moe_hal.bench.sweep.measure import SweepResult, bench_sweep
 from moe_hal.bench.sweep.plan import SweepSettings
 from moe_hal.bench.timing import Progress
 from moe_hal.cli import bench_tables
-from moe_hal.cli.common import DeviceOption, Dtype, describe, err, fail, out, reporting_errors, require_transformers
+from moe_hal.cli.common import (
+    DeviceOption,
+    Dtype,
+    comma_separated,
+    describe,
+    err,
+    fail,
+    out,
+    reporting_errors,
+    require_transformers,
+    token_counts,
+)
 from moe_hal.weights.formats import FORMATS, INT4_GROUP_SIZES
 
 
@@ -92,13 +103,13 @@ def bench(
         fail("--lora cannot be combined with another mode, or with --chart, --peers or --quantize-activations")
     if model is not None and (preset or backward or memory or operators or skewed):
         fail("--model cannot be combined with the options of a layer, such as --preset or --backward")
-    if model is not None and len(_names(formats or "")) > quantize_activations:
+    if model is not None and len(comma_separated(formats or "")) > quantize_activations:
         fail("--model cannot be combined with --formats, except one format with --quantize-activations")
     if memory and (backward or operators):
         fail("--memory measures a call of the experts with no gradient; --backward alone shows what backward keeps")
     if operators and (backward or formats or quantize_activations):
         fail("--operators cannot be combined with --backward, --formats or --quantize-activations")
-    is_dense_only = _names(formats) == ["dense"] if formats else not (overhead or model or sweep)
+    is_dense_only = comma_separated(formats) == ["dense"] if formats else not (overhead or model or sweep)
     if quantize_activations and is_dense_only:
         fail("--quantize-activations needs quantised weights, such as --formats int4")
     if (chart or peers is not None) and (model is not None or memory or operators):
@@ -109,7 +120,7 @@ def bench(
     for option, file in (("--json", json_file), ("--chart", chart)):
         if file is not None and not os.access(file.parent, os.W_OK):
             fail(f"{option} cannot write in {file.parent}")
-    counts = _token_counts(tokens or ("512" if model is not None else "32768" if memory else "1,8,64,512"))
+    counts = token_counts(tokens or ("512" if model is not None else "32768" if memory else "1,8,64,512"))
     if len(group_sizes) > 1 and model is not None:
         fail("--group-size takes one size with --model")
     if len(counts) > 1 and (memory or model is not None):
@@ -127,7 +138,7 @@ def bench(
             narrowed = SweepSettings(
                 preset=preset,
                 tokens=counts if tokens else (),
-                formats=_names(formats or ""),
+                formats=comma_separated(formats or ""),
                 group_sizes=group_sizes if group_size else (),
                 dtypes=[dtype.torch_dtype] if dtype else (),
                 backward=backward,
@@ -145,12 +156,12 @@ def bench(
             dtype=float_type.torch_dtype,
             device=device,
             backward=backward,
-            formats=_names(formats or ""),
+            formats=comma_separated(formats or ""),
             group_sizes=group_sizes,
             quantize_activations=quantize_activations,
             rounds=rounds or (5 if model is None else 3),
             seconds=LayerSettings.seconds if seconds is None else seconds,
-            peers=installed_peers() if peers is None else _names(peers),
+            peers=installed_peers() if peers is None else comma_separated(peers),
             skewed=skewed,
         )
         subject = f"{preset or DEFAULT_PRESET} ({settings.layer})" if model is None else model
@@ -273,19 +284,8 @@ def _time_model(name: str, new_tokens: int, settings: LayerSettings) -> Sequence
     return [result]
 
 
-def _names(text: str) -> list[str]:
-    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
-
-
-def _token_counts(text: str) -> list[int]:
-    parts = text.split(",")
-    if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
-        fail(f"--tokens must be positive counts with commas between, like 1,64,512, but is {text!r}")
-    return list(dict.fromkeys(map(int, parts)))
-
-
 def _group_sizes(text: str) -> list[int]:
-    sizes = _names(text)
+    sizes = comma_separated(text)
     if not sizes or not set(sizes) <= set(map(str, INT4_GROUP_SIZES)):
         fail(f"--group-size must be one of {INT4_GROUP_SIZES}, or several with commas between, but is {text}")
     return list(map(int, sizes))

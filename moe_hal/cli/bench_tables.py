@@ -28,7 +28,9 @@ _WORST_CELLS = 25
 
 def show_layer(results: list[LayerResult]) -> None:
     saves = results[0].saved_bytes is not None
-    table = _table("T", "contender", "ms", "±", "GB/s", "of limit", "GFLOP/s", "of peak", *["saved MiB"] * saves)
+    replays = any(row.replayed_seconds for row in results)
+    extra = [*["saved MiB"] * saves, *["replayed ms"] * replays]
+    table = _table("T", "contender", "ms", "±", "GB/s", "of limit", "GFLOP/s", "of peak", *extra)
     for _, rows in groupby(results, lambda row: row.tokens):
         for row in rows:
             table.add_row(
@@ -41,6 +43,7 @@ def show_layer(results: list[LayerResult]) -> None:
                 _figure(row.flops_per_second / 1e9),
                 f"{row.flops_per_second / row.peak_flops_per_second:.0%}" if row.peak_flops_per_second else "",
                 *([] if row.saved_bytes is None else [_figure(row.saved_bytes / _MIB)]),
+                *([] if row.replayed_seconds is None else [_figure(1e3 * row.replayed_seconds.median)]),
             )
         table.add_section()
     out.print(table)

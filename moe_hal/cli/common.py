@@ -49,6 +49,17 @@ def reporting_errors() -> Iterator[None]:
         fail(str(error))
 
 
+def comma_separated(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
+def token_counts(text: str) -> list[int]:
+    parts = text.split(",")
+    if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
+        fail(f"--tokens must be positive counts with commas between, like 1,64,512, but is {text!r}")
+    return list(dict.fromkeys(map(int, parts)))
+
+
 def require_transformers(feature: str) -> None:
     if find_spec("transformers") is None:
         fail(f"{feature} needs transformers; install it with: pip install 'moe-hal[transformers]'")

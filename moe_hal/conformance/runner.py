@@ -23,7 +23,7 @@ from moe_hal.errors import BackendUnavailableError
 HERE = Path(__file__).parent
 
 
-def run(settings: Settings) -> Results:
+def run(settings: Settings, session_type: type[Session] = Session) -> Results:
     """Runs the suite, prints what it finds, and writes the report if one is asked for."""
     if settings.report is not None:
         # A kernel may crash the process, which must not leave an earlier pass in this file.
@@ -37,7 +37,7 @@ def run(settings: Settings) -> Results:
         size = settings.size or (Size.SMALL if backend.emulated else Size.STANDARD)
         results = Results(dataclasses.replace(settings, size=size, emulate=backend.emulated), backend)
         display.heading(results)
-        _run_pytest(results, display)
+        _run_pytest(results, display, session_type)
     display.summary(results)
     if settings.report is not None:
         write_report(results, settings.report)
@@ -51,11 +51,11 @@ def _backend(settings: Settings) -> Backend:
     return backend
 
 
-def _run_pytest(results: Results, display: Display) -> None:
+def _run_pytest(results: Results, display: Display, session_type: type[Session]) -> None:
     arguments = [str(HERE / "cases"), "-c", str(HERE / "pytest.ini"), "--rootdir", str(HERE), "--noconftest"]
     arguments += [f"-k={results.settings.select}", *(["-x"] if results.settings.exit_first else [])]
     with _clean_environment(), display.progress:
-        status = pytest.main(arguments, plugins=[Session(results, display)])
+        status = pytest.main(arguments, plugins=[session_type(results, display)])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED):
         results.errors.append(f"the run did not finish: {pytest.ExitCode(status).name.lower().replace('_', ' ')}")
 

@@ -20,7 +20,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from moe_hal.errors import BackendUnavailableError
@@ -58,7 +57,11 @@ class Recipe:
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("MOE_HAL_CACHE") or platformdirs.user_cache_dir("moe_hal")).absolute()
+    if chosen := os.environ.get("MOE_HAL_CACHE"):
+        return Path(chosen).absolute()
+    import platformdirs  # Only here, so that gpu_check.py can run on a machine that lacks it.
+
+    return Path(platformdirs.user_cache_dir("moe_hal")).absolute()
 
 
 def build(recipe: Recipe) -> Path:

@@ -112,8 +112,9 @@ def experts(subject: Subject, draw: Draws, dtype: torch.dtype) -> None:
 def test_generated(
     subject: Subject, check: Callable[[Subject, Draws, torch.dtype], None], examples: int, dtype: torch.dtype
 ) -> None:
-    # Shrinking a failure takes hundreds of calls, which an emulator cannot afford.
-    phases = [Phase.generate] if subject.backend.emulated else [Phase.generate, Phase.shrink]
+    # Shrinking a failure takes hundreds of calls, which an emulator cannot afford, nor a card that compiles for each.
+    shrinks = subject.device.type == "cpu" and not subject.backend.emulated
+    phases = [Phase.generate, Phase.shrink] if shrinks else [Phase.generate]
     quiet = settings(database=None, deadline=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False)
 
     @seed(torch.initial_seed())

@@ -1,23 +1,15 @@
-"""When the backend declines, which device it launches on, and `make gpu-check`."""
+"""When the backend declines."""
 
-import json
-import math
-import os
-import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import moe_hal_cuda
-from moe_hal.conformance.kit.inputs import LAYOUTS
 from moe_hal.errors import BackendUnavailableError
 
 triton = pytest.importorskip("triton")
-
-ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -78,25 +70,3 @@ def test_describing_the_backend_does_not_import_triton():
         "import sys, moe_hal_cuda; moe_hal_cuda.moe_hal_backend().emulator.probe(); sys.exit('triton' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_the_offline_install_holds_this_tree_alone_with_its_entry_points(tmp_path):
-    python = shlex.quote(sys.executable)  # PYTHON is a command for the shell, not a path.
-    subprocess.run(["make", "gpu-site", f"PYTHON={python}", f"GPU_SITE={tmp_path}"], cwd=ROOT, check=True)
-    (info,) = tmp_path.glob("*.dist-info")
-    assert "cuda = moe_hal_cuda" in (info / "entry_points.txt").read_text()
-    assert (tmp_path / "moe_hal_cuda/kernels/gemm.py").exists()
-
-
-@pytest.mark.parametrize("in_time", [True, False])
-def test_processes_share_out_the_cases_and_never_pass_with_some_left_out(tmp_path, monkeypatch, in_time):
-    monkeypatch.syspath_prepend(ROOT / "backends/cuda")
-    monkeypatch.setenv("MOE_HAL_EMULATE", "1")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1} if in_time else {0})
-    from conform_in_parallel import conform
-
-    assert conform("test_select_topk_strides", math.inf if in_time else -1, tmp_path / "report.json") == in_time
-    report = json.loads((tmp_path / "report.json").read_text())
-    expected = [f"test_select_topk_strides[{layout}]" for layout in LAYOUTS] if in_time else []
-    assert sorted(case["name"] for case in report["cases"]) == sorted(expected)
-    assert report["objections"] == ([] if in_time else ["time ran out before every case had run"])
