@@ -1,6 +1,17 @@
-"""For backends written in C++ or one of its dialects: a caching builder, a C ABI, and the binding to it."""
+"""For backends written in C++ or one of its dialects: a caching builder, a C ABI and its binding, and GPU kernels."""
 
 from moe_hal.native.binding import DTYPE_CODES, Launch, bind
 from moe_hal.native.builder import Recipe, build
+from moe_hal.native.cuda_dialect import CudaDialect
+from moe_hal.native.matrix_units import describe_matrix_units, enable_where_right
 
-__all__ = ["DTYPE_CODES", "Launch", "Recipe", "bind", "build"]
+__all__ = [
+    "DTYPE_CODES",
+    "CudaDialect",
+    "Launch",
+    "Recipe",
+    "bind",
+    "build",
+    "describe_matrix_units",
+    "enable_where_right",
+]

@@ -41,7 +41,7 @@ class Recipe:
         compiler: The command, such as `("c++",)`. It must take `-c`, `-o`, `-I`, `-shared` and `--version`.
         flags: For compiling. They must name the target in full: never `-march=native`.
         link_flags: For linking.
-        sources: The files to compile, relative to `directory`. Left out, they are all of its `.cpp` files.
+        sources: The files to compile, absolute or relative to `directory`. Left out, they are its `.cpp` files.
         precompiled: A slow header that every source may begin with. It is parsed once, as GCC and Clang can.
         remedy: What to do if the compiler is missing or fails.
     """
@@ -89,7 +89,8 @@ def build(recipe: Recipe) -> Path:
 
 def _recipe_hash(recipe: Recipe) -> str:
     target = (sys.platform, platform.machine(), *platform.libc_ver())
-    parts = [repr((target, recipe.compiler[1:], recipe.flags, recipe.link_flags, recipe.sources)).encode()]
+    names = tuple(Path(source).name for source in recipe.sources)  # The cache serves an installation in any folder.
+    parts = [repr((target, recipe.compiler[1:], recipe.flags, recipe.link_flags, names)).encode()]
     for path in sorted(recipe.directory.rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             parts += [path.relative_to(recipe.directory).as_posix().encode(), path.read_bytes()]

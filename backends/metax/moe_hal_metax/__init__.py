@@ -2,7 +2,8 @@
 
 from moe_hal.backend import BackendSpec, hookimpl
 from moe_hal.native import build
-from moe_hal_metax import card, emulator
+from moe_hal_metax import card
+from moe_hal_metax.dialect import DIALECT
 
 
 @hookimpl
@@ -15,5 +16,5 @@ def moe_hal_backend() -> BackendSpec:
         probe=card.probe,
         build=lambda: build(card.recipe()),
         aliases=("cuda",) if card.torch_is_metax() else (),
-        emulator=BackendSpec(name="metax", contract_version=1, device_type="cpu", load=emulator.load),
+        emulator=DIALECT.emulator,
     )

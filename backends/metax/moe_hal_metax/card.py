@@ -1,6 +1,5 @@
 """Finds MetaX's torch and SDK, and builds the kernels for a real card."""
 
-import ctypes
 import os
 import re
 from pathlib import Path
@@ -8,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from moe_hal.backend import Kernels
-from moe_hal.native import Launch, Recipe, bind, build
-from moe_hal_metax import sources
+from moe_hal.backend import BackendUnavailableError, Kernels
+from moe_hal.native import Recipe
+from moe_hal_metax.dialect import DIALECT
 
 
 class Flavour(NamedTuple):
@@ -26,9 +25,10 @@ class Flavour(NamedTuple):
 MACA = Flavour("maca", "mxgpu_llvm/bin/mxcc", "mcruntime", ("MACA_PATH", "MACA_HOME", "MACA_ROOT"), "/opt/maca")
 HPCC = Flavour("hpcc", "htgpu_llvm/bin/htcc", "hcruntime", ("HPCC_PATH", *MACA.variables), "/opt/hpcc")
 
-# By the capability that MetaX's torch reports. Any other card, or none, gets the C500's, as is mxcc's own default.
-_ARCHITECTURES = {(8, 6): "xcore1500", (8, 9): "xcore1600"}
-_USUAL_ARCHITECTURE = "xcore1000"
+# By the capability that MetaX's torch reports. The same C600 reports 8.7, 8.8 or 8.9, depending on the SDK.
+_ARCHITECTURES = {(8, 0): "xcore1000", (8, 6): "xcore1500", **{(8, minor): "xcore1600" for minor in (7, 8, 9)}}
+_USUAL_ARCHITECTURE = "xcore1000"  # For a build with no card: the C500's, which is mxcc's own default.
+_OLDEST_TORCH = (2, 10)
 _NVIDIA_CAPABILITY = (9, 0)
 
 
@@ -40,51 +40,35 @@ def torch_is_metax() -> bool:
 def probe() -> str | None:
     """The SDK's compiler is not asked for here, since an image may hold the built kernels and no compiler."""
     if not torch_is_metax() and not _on_nvidia():
+        flavour, root = _find_sdk()
+        if (root / flavour.compiler).is_file():
+            return (
+                f"MetaX's SDK is in {root}, but torch {torch.__version__} is not their build; pip may have replaced "
+                "it, so install theirs again, 2.10 or newer"
+            )
         return (
             f"torch {torch.__version__} is not MetaX's build; install theirs with the MACA SDK, or set "
             "MOE_HAL_EMULATE=1 to run the kernels on the CPU"
         )
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
+        return f"torch {torch.__version__} is too old; install MetaX's SDK 3.8 or newer, which comes with torch 2.10"
     if not torch.cuda.is_available():
         return f"torch finds no card; check the driver with `{'nvidia-smi' if _on_nvidia() else 'mx-smi'}`"
     return None
 
 
 def load() -> Kernels:
-    chosen = recipe()
-    detail = f"{torch.cuda.get_device_name()}, built by {Path(chosen.compiler[0]).name}"
-    return bind(
-        ctypes.CDLL(str(build(chosen))),
-        _launch,
-        formats=sources.FORMATS,
-        activations=sources.ACTIVATIONS,
-        detail=detail,
-    )
+    return DIALECT.load(recipe())
 
 
 def recipe() -> Recipe:
-    return nvcc_recipe(_capabilities() or [_NVIDIA_CAPABILITY]) if _on_nvidia() else _sdk_recipe(*_find_sdk())
-
-
-def nvcc_recipe(capabilities: list[tuple[int, int]]) -> Recipe:
-    targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in capabilities]
-    return Recipe(
-        name="metax-nvcc",
-        directory=sources.DIRECTORY,
-        sources=sources.KERNELS,
-        compiler=("nvcc",),
-        flags=("-x", "cu", "-std=c++17", "-O3", "-DMOE_DIALECT_CUDA", "-Xcompiler=-fPIC", *targets),
-        link_flags=tuple(targets),
-        remedy="put the CUDA toolkit's nvcc on PATH, or unset MOE_HAL_METAX_ON_NVIDIA",
-    )
+    return DIALECT.nvcc_recipe(_capabilities() or [_NVIDIA_CAPABILITY]) if _on_nvidia() else _sdk_recipe(*_find_sdk())
 
 
 def _sdk_recipe(flavour: Flavour, root: Path) -> Recipe:
     """mxcc refuses many of clang's flags, so these are only ones that published builds are seen to use."""
     where = (f"--maca-path={root}",) if flavour is MACA else ()
-    return Recipe(
-        name=f"metax-{flavour.language}",
-        directory=sources.DIRECTORY,
-        sources=sources.KERNELS,
+    return DIALECT.recipe(
         compiler=(str(root / flavour.compiler),),
         flags=(
             *("-x", flavour.language, "-std=c++17", "-O3", "-fPIC"),
@@ -115,9 +99,14 @@ def _architectures(flavour: Flavour) -> list[str]:
         return named.replace(",", " ").split()
     if flavour is HPCC:
         return []
-    return sorted(
-        {_ARCHITECTURES.get(found, _USUAL_ARCHITECTURE) for found in _capabilities()} or {_USUAL_ARCHITECTURE}
-    )
+    capabilities = _capabilities()
+    # A launch that finds no image for its card would break the context, for torch too.
+    if unknown := [f"{major}.{minor}" for major, minor in capabilities if (major, minor) not in _ARCHITECTURES]:
+        raise BackendUnavailableError(
+            f"no architecture is known for a card of capability {unknown[0]}; set MOE_HAL_METAX_ARCH to what "
+            "mxcc's --offload-arch takes for it, such as xcore1600"
+        )
+    return sorted({_ARCHITECTURES[found] for found in capabilities} or {_USUAL_ARCHITECTURE})
 
 
 def _capabilities() -> list[tuple[int, int]]:
@@ -127,8 +116,3 @@ def _capabilities() -> list[tuple[int, int]]:
 def _on_nvidia() -> bool:
     """The switch that holds these kernels to the suite on an NVIDIA card, where races are real."""
     return os.environ.get("MOE_HAL_METAX_ON_NVIDIA") == "1"
-
-
-def _launch(device: torch.device) -> Launch:
-    # What Triton and Inductor call too. The public way builds a Stream object, which costs more than a launch.
-    return Launch(torch._C._cuda_getCurrentRawStream(device.index), device.index)

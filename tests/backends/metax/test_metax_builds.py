@@ -1,45 +1,27 @@
-"""The same kernels under other schedules, under sanitizers, and through NVIDIA's compiler."""
+"""The same kernels under sanitizers, in the opposite order, and through NVIDIA's compiler."""
 
 import os
 import re
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from emulated_gpus import assert_conforms, run, sanitized
 
 from moe_hal.native.builder import INCLUDE_DIRECTORY, build
-from moe_hal_metax import card, emulator
+from moe_hal_metax.dialect import DIALECT
 
 PATHS = Path(__file__).with_name("test_metax_paths.py")
-# These cases spend their time in torch's compiler, and bring the kernels nothing new.
-KERNEL_CASES = "not test_torch"
 
 
-def run(*command, **variables):
-    environment = os.environ | {name: str(value) for name, value in variables.items()}
-    finished = subprocess.run(
-        command, cwd=PATHS.parent, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    assert finished.returncode == 0, finished.stdout
-    return finished.stdout
-
-
-def conform(variables, detail):
-    options = ["--device", "metax", "--emulate", "--complete", "-k", KERNEL_CASES]
-    assert f"metax ({detail})" in run(sys.executable, "-m", "moe_hal", "conform", *options, **variables)
-    run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-s", PATHS, "-k", "not qwen3", **variables)
-
-
-def test_narrow_warps_in_reverse():
-    conform({"MOE_HAL_SIMT": "warp32,reverse"}, "32-lane warps, reverse")
-
-
-def test_sanitizers_find_nothing(sanitized):
-    build(emulator.recipe(["sanitize"]))  # Here, so that the compiler itself does not run under ASan.
-    conform(sanitized | {"MOE_HAL_SIMT": "sanitize,reverse"}, "64-lane warps, sanitize, reverse")
+def test_sanitizers_find_nothing(tmp_path):
+    library = build(DIALECT.emulator_recipe(["sanitize"]))  # Here, so that the compiler itself does not run under ASan.
+    variables = sanitized() | {"MOE_HAL_SIMT": "sanitize,reverse"}
+    assert_conforms(DIALECT, library, tmp_path, "64-lane warps, sanitize, reverse", **variables)
+    options = ["-q", "-p", "no:cacheprovider", "-s", "-k", "not qwen3"]
+    run(sys.executable, "-m", "pytest", PATHS, *options, cwd=PATHS.parent, **variables)
 
 
 def compile_each(recipe, folder, *flags):
@@ -53,24 +35,43 @@ def compile_each(recipe, folder, *flags):
 
 
 def test_the_host_compiler_has_no_warnings(tmp_path):
-    assert compile_each(emulator.recipe(), tmp_path, "-fsyntax-only", "-Wall", "-Wextra", "-Werror") == ""
+    assert compile_each(DIALECT.emulator_recipe(), tmp_path, "-fsyntax-only", "-Wall", "-Wextra", "-Werror") == ""
 
 
-def test_nvcc_compiles_for_sm_90_without_spills(tmp_path):
+def test_nvcc_compiles_for_sm_90_with_mma_and_no_spills(tmp_path):
     if shutil.which("nvcc") is None:
         stop = pytest.fail if os.environ.get("MOE_HAL_REQUIRE_EMULATORS") == "1" else pytest.skip
         stop("nvcc is not on PATH")
-    recipe = card.nvcc_recipe([(9, 0)])
-    report = compile_each(recipe, tmp_path, "-Xptxas=-v,--warn-on-double-precision-use", "-Werror=all-warnings")
+    recipe = DIALECT.nvcc_recipe([(9, 0)])
+    flags = ["-Xptxas=-v,--warn-on-double-precision-use", "-Werror=all-warnings", "--keep", f"--keep-dir={tmp_path}"]
+    report = compile_each(recipe, tmp_path, *flags)
 
     memory = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
     assert len(memory) == report.count("Compiling entry function") > 0
     assert set(memory) == {("0", "0", "0")}, report
-    # Three blocks of any kernel fit the 64 KiB of a MetaX processor.
-    assert 3 * max(map(int, re.findall(r"(\d+) bytes smem", report))) <= 64 << 10
+    # Two blocks of any kernel fit the 64 KiB of a MetaX processor.
+    assert 2 * max(map(int, re.findall(r"(\d+) bytes smem", report))) <= 64 << 10
+
+    entries = [entry for path in tmp_path.glob("*.ptx") for entry in path.read_text().split(".entry ")[1:]]
+    kernels = {entry.partition("(")[0]: entry for entry in entries}
+    assert len(kernels) == len(memory)
+    on_matrix_units = [name for name in kernels if "MatrixUnits" in name]
+    assert len(on_matrix_units) == 2 * (len(DIALECT.formats) + 1), "for each type: each format, and the gradient"
+    for name, code in kernels.items():
+        # A warp's 64 by 32 sums, over a step of 64, take 64 instructions.
+        expected = ["bf16" if "8Bfloat16" in name else "f16"] * 64 * (name in on_matrix_units)
+        assert re.findall(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(\w+)", code) == expected, name
+    assert b"moe_hal: assertion failed" in (tmp_path / "exports.o").read_bytes()
 
     library = tmp_path / "library.so"
-    run("nvcc", "-shared", *tmp_path.glob("*.o"), "-o", library, *recipe.link_flags)
+    run(
+        "nvcc",
+        "-shared",
+        *(tmp_path / f"{Path(source).stem}.o" for source in recipe.sources),
+        "-o",
+        library,
+        *recipe.link_flags,
+    )
     # With no card, the runtime's own error must reach Python.
     assert "the select_topk kernel failed" in run(sys.executable, "-c", CALL, library, CUDA_VISIBLE_DEVICES="")
 

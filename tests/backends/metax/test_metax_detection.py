@@ -1,6 +1,7 @@
 """Choosing the backend and building it, against a made-up torch version and an SDK whose compiler takes notes."""
 
 import _ctypes
+import ctypes
 import json
 import shlex
 import sys
@@ -12,8 +13,8 @@ import torch
 import moe_hal
 from moe_hal.backend.discovery import plugins
 from moe_hal.errors import BackendUnavailableError
-from moe_hal.native import Launch
-from moe_hal_metax import card, sources
+from moe_hal.native import Launch, cuda_dialect
+from moe_hal_metax import card
 
 # Any shared library will do for its output.
 NOTE_TAKER = f"""
@@ -29,7 +30,22 @@ SWITCHES = ("MOE_HAL_EMULATE", "MOE_HAL_METAX_ARCH", "MOE_HAL_METAX_ON_NVIDIA")
 
 
 @pytest.fixture
-def machine(monkeypatch, tmp_path, plugin_table):
+def switched(monkeypatch):
+    """The mask of cards that each type's matrix units were last given. These cards pass every check."""
+    masks = {}
+
+    def enable(is_fp16, cards):
+        masks["fp16" if is_fp16 else "bf16"] = cards.value
+        return cards.value != 0
+
+    check = cuda_dialect.enable_where_right
+    monkeypatch.setattr(ctypes.CDLL, "moe_enable_matrix_units", staticmethod(enable), raising=False)
+    monkeypatch.setattr(cuda_dialect, "enable_where_right", lambda *given: check(*given, lambda *_: torch.ones(1)))
+    return masks
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path, plugin_table, switched):
     """Pretends to be a machine with this torch and cards of these capabilities."""
     for name in (*SWITCHES, *card.HPCC.variables):
         monkeypatch.delenv(name, raising=False)
@@ -37,12 +53,14 @@ def machine(monkeypatch, tmp_path, plugin_table):
     for name in ("MACA", "HPCC"):
         monkeypatch.setattr(card, name, getattr(card, name)._replace(usual_root=str(tmp_path / "opt" / name.lower())))
 
-    def pretend(version="2.10.0+metax3.8.0.7", cards=((8, 0), (8, 0))):
+    def pretend(version="2.10.0+metax3.8.0.7", cards=((8, 0), (8, 0)), capturing=False):
         monkeypatch.setattr(torch, "__version__", version)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index=0: cards[index])
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "MetaX C500")
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda card: "MetaX C500")
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
         plugin_table[:] = plugins.__wrapped__()
 
     return pretend
@@ -67,13 +85,30 @@ def test_every_name_selects_it_on_metax_torch(machine, tmp_path):
         backend = moe_hal.get_backend(name)
         assert (backend.name, backend.device, backend.emulated) == ("metax", torch.device(device), False)
     assert moe_hal.backend.selection.backend_for("", torch.device("cuda:1")).name == "metax"
-    assert backend.kernels.detail == "MetaX C500, built by mxcc"
+    assert backend.kernels.detail == "MetaX C500, built by mxcc, matrix units for bfloat16 and float16"
+
+
+def test_the_check_of_the_matrix_units_vouches_only_for_cards_of_its_kind(machine, switched, tmp_path):
+    machine(cards=[(8, 0), (8, 9), (8, 0)])
+    install(tmp_path / "opt/maca", card.MACA)
+    card.load()
+    assert switched == {"bf16": 0b101, "fp16": 0b101}
+
+
+def test_loading_under_graph_capture_never_waits_for_the_card(machine, switched, tmp_path):
+    machine(capturing=True)
+    install(tmp_path / "opt/maca", card.MACA)
+    with pytest.warns(RuntimeWarning, match=r"get_backend\('metax'\) first"):
+        assert card.load().detail.endswith("no matrix units")
+    assert switched == {"bf16": 0, "fp16": 0}
 
 
 @pytest.mark.parametrize(
     ("version", "cards", "missing"),
     [
         ("2.10.0+cu128", [(9, 0)], r"torch 2.10.0\+cu128 is not MetaX's build.*MOE_HAL_EMULATE=1"),
+        ("2.8.0+metax3.5.3.9", [(8, 0)], "too old.*SDK 3.8"),
+        ("2.10.0+metax3.8.0.7", [(8, 0), (9, 1)], "capability 9.1; set MOE_HAL_METAX_ARCH"),
         ("2.10.0+metax3.8.0.7", [], "finds no card.*mx-smi"),
         ("2.10.0+metax3.8.0.7", [(8, 0)], "mxcc' was not found.*set MACA_PATH"),
         ("2.10.0+mars3.8.2.2", [(8, 0)], "htcc' was not found.*set HPCC_PATH"),
@@ -83,6 +118,12 @@ def test_it_says_what_is_missing(machine, version, cards, missing):
     machine(version, cards)
     with pytest.raises(BackendUnavailableError, match=missing):
         moe_hal.get_backend("metax")
+
+
+def test_it_notices_that_pip_has_replaced_metaxs_torch(machine, tmp_path):
+    machine("2.13.0+cu130", [])
+    install(tmp_path / "opt/maca", card.MACA)
+    assert "pip may have replaced it" in card.probe()
 
 
 def test_it_does_not_answer_to_cuda_elsewhere(machine, monkeypatch):
@@ -103,8 +144,8 @@ def test_the_command_line_for_maca(machine, monkeypatch, tmp_path, variable):
     *compiles, link = commands(compiler)
     flags = ["-x", "maca", "-std=c++17", "-O3", "-fPIC", "-DMOE_DIALECT_MACA", f"-I{root}/include"]
     flags += [f"--maca-path={root}", "--offload-arch=xcore1000"]
-    assert [command[: len(flags)] for command in compiles] == [flags] * len(sources.KERNELS)
-    assert {command[-3] for command in compiles} == {str(sources.DIRECTORY / name) for name in sources.KERNELS}
+    assert [command[: len(flags)] for command in compiles] == [flags] * len(cuda_dialect.SOURCES)
+    assert {command[-3] for command in compiles} == set(cuda_dialect.SOURCES)
     assert link[0] == "-shared"
     assert link[-3:] == [f"--maca-path={root}", f"-L{root}/lib", "-lmcruntime"]
 
@@ -134,7 +175,8 @@ def test_the_command_line_for_hpcc(machine, monkeypatch, tmp_path, version, vari
     [
         ([], "", ["xcore1000"]),
         ([(8, 6), (8, 0)], "", ["xcore1000", "xcore1500"]),
-        ([(8, 0)], "xcore1002, xcore1600", ["xcore1002", "xcore1600"]),
+        *(([(8, minor)], "", ["xcore1600"]) for minor in (7, 8, 9)),
+        ([(9, 1)], "xcore1002, xcore1600", ["xcore1002", "xcore1600"]),
     ],
 )
 def test_architectures(machine, monkeypatch, cards, named, expected):
@@ -162,4 +204,4 @@ def test_the_switch_builds_with_nvcc_for_the_cards_here(machine, monkeypatch):
 
 def test_kernels_run_on_the_current_stream_of_the_tensors_card(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 1000 + index, raising=False)
-    assert card._launch(torch.device("cuda:3")) == Launch(stream=1003, device_index=3)
+    assert cuda_dialect._launch(torch.device("cuda:3")) == Launch(stream=1003, device_index=3)

@@ -9,18 +9,18 @@ from tiny_models import tiny_model, token_ids
 from torch.testing import assert_close
 
 import moe_hal
-from moe_hal import Activation, Groups, align, aux_loss, fused_experts, grouped_gemm, permute
+from moe_hal import Activation, Groups, Int4Weight, align, aux_loss, fused_experts, grouped_gemm, permute
 from moe_hal.conformance.kit import compare, inputs, kernel_calls, quantized
 from moe_hal.conformance.kit.inputs import FLOAT_DTYPES, LAYOUTS, normal
 from moe_hal.conformance.kit.subject import Subject
 from moe_hal.integrations.transformers import register
-from moe_hal.native import build
-from moe_hal_metax import emulator
+from moe_hal.native import build, simt
+from moe_hal_metax.dialect import DIALECT
 
 GEMMS = {
     "streamed": "StreamingGemm",
-    "tiled": "TiledGemm",
-    "tiled_grad": "WeightGrad",
+    "vector": "VectorUnits",
+    "matrix": "MatrixUnits",
     "sliced": "AddSlices",
     "run_sums": "RunSums",
 }
@@ -35,7 +35,7 @@ def metax(monkeypatch):
 
 @pytest.fixture(scope="module")
 def only():
-    library = ctypes.CDLL(str(build(emulator.recipe(emulator._chosen_options()))))
+    library = ctypes.CDLL(str(build(DIALECT.emulator_recipe(simt.chosen_options()))))
     return lambda *gemms: launching(library, GEMMS, gemms)
 
 
@@ -70,6 +70,10 @@ def in_form(form, experts, rows, columns, dtype):
     return LAYOUTS.get(form, torch.Tensor.contiguous)(inputs.matrices(experts, rows, columns, dtype))
 
 
+def kernel_for(gemm, dtype):
+    return gemm if gemm != "tiled" else "vector" if dtype == torch.float32 else "matrix"
+
+
 FORMS = ["dense", "transposed", *quantized.FORMATS]
 
 
@@ -82,19 +86,58 @@ FORMS = ["dense", "transposed", *quantized.FORMATS]
 )
 def test_gemm(metax, only, gemm, sizes, depth, form, dtype):
     arguments = inputs.gemm_arguments(sizes, 136, depth, dtype, tail=5)
-    with only(gemm):
+    with only(kernel_for(gemm, dtype)):
         compare.by_rows(metax, grouped_gemm, **arguments | {"weight": in_form(form, 3, 136, depth, dtype)})
+
+
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@HALVES
+@pytest.mark.parametrize("form", FORMS)
+def test_backward_on_the_matrix_units(metax, only, form, dtype):
+    sizes = [135, 0, 17]
+    arguments = {"rows": inputs.run_rows(sizes, 139, dtype, tail=5), "offsets": inputs.offsets_of(sizes)}
+    with only("matrix"):
+        compare.by_rows(metax, kernel_calls.untransposed_gemm, **arguments, weight=in_form(form, 3, 139, 160, dtype))
+
+
+@HALVES
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_matrix_units_take_any_shape_and_strides(metax, only, layout, dtype):
+    sizes, laid_out = [133, 0, 17], LAYOUTS[layout]
+    grad, rows = (laid_out(inputs.run_rows(sizes, size, dtype, tail=3)) for size in (131, 141))
+    weight, offsets = laid_out(inputs.matrices(3, 131, 141, dtype)), inputs.offsets_of(sizes)
+    with only("matrix"):
+        compare.as_sums(metax, grouped_gemm, rows=rows, weight=weight, offsets=offsets)
+        compare.as_sums(metax, kernel_calls.untransposed_gemm, rows=grad, weight=weight, offsets=offsets)
+        compare.as_sums(metax, kernel_calls.grouped_weight_grad, grad=grad, rows=rows, offsets=offsets)
+
+
+def test_the_padding_of_a_ragged_row_adds_nothing(metax, only):
+    """A code of 0 would be -8 times this scale, which is infinite in fp16."""
+    weight = Int4Weight(torch.full((1, 5, 35), 0x88, dtype=torch.uint8), torch.full((1, 5, 1), 2e4))
+    with only("matrix"):
+        result = metax.run(grouped_gemm, rows=torch.ones(20, 70).half(), weight=weight, offsets=inputs.ints([20]))
+    assert not result.any()
+
+
+def test_scales_that_change_within_a_run_stay_on_the_vector_units(metax, only):
+    arguments = inputs.gemm_arguments([40], 19, 37, torch.bfloat16) | {"weight": quantized.fp8(1, 19, 37, block=(5, 7))}
+    with only("vector"):
+        compare.by_rows(metax, grouped_gemm, **arguments)
 
 
 @pytest.mark.parametrize(
     "activation", ["silu", Activation("gpt_oss", 1.5, True), "relu2"], ids=["halves", "by_turns", "ungated"]
 )
 @pytest.mark.parametrize("form", FORMS[:2])
-@pytest.mark.parametrize(("gemm", "tokens"), [("streamed", 3), ("tiled", 70)])
+@pytest.mark.parametrize(("gemm", "tokens"), [("streamed", 3), ("vector", 70), ("matrix", 70)])
 def test_gates_meet_their_ups_across_spans(metax, only, gemm, tokens, form, activation):
     options = {"activation": activation, "biases": True, "dropped": 0.2}
-    arguments = inputs.experts_arguments(tokens, 3, 2, 40, 136, torch.float32, **options)
-    arguments["w13"] = in_form(form, *arguments["w13"].shape, torch.float32)
+    dtype = torch.float16 if gemm == "matrix" else torch.float32
+    arguments = inputs.experts_arguments(tokens, 3, 2, 40, 136, dtype, **options)
+    arguments["w13"] = in_form(form, *arguments["w13"].shape, dtype)
     compare.by_rows(metax, compare.gradients(fused_experts, "x"), **arguments, upstream=arguments["x"])
     with only(gemm):
         compare.by_rows(metax, fused_experts, **arguments)
@@ -106,7 +149,7 @@ def test_gates_meet_their_ups_across_spans(metax, only, gemm, tokens, form, acti
 def test_weight_gradient_of_long_runs(metax, only, height, width):
     sizes = [2400, 0, 2]
     grad, rows = (inputs.run_rows(sizes, size, torch.bfloat16, tail=3) for size in (height, width))
-    with only("sliced", "tiled_grad") if height > 1 else only("run_sums"):
+    with only("sliced", "matrix") if height > 1 else only("run_sums"):
         compare.as_sums(metax, kernel_calls.grouped_weight_grad, grad=grad, rows=rows, offsets=inputs.offsets_of(sizes))
 
 

@@ -1,10 +1,5 @@
-// Maps the few names that differ among MACA, HPCC, NVIDIA's CUDA and the emulator. Every source includes it first.
+// All that is MetaX's own: the runtimes of MACA and HPCC, and the matrix instruction.
 #pragma once
-
-// Bad indices must trip their assertion whatever the SDK's defaults.
-#undef NDEBUG
-#include <assert.h>
-#include <math.h>
 
 #if defined(MOE_DIALECT_MACA)
 #include <mcr/mc_runtime.h>
@@ -12,37 +7,69 @@
 #elif defined(MOE_DIALECT_HPCC)
 #include <hcr/hc_runtime.h>
 #define MOE_RUNTIME(name) hc##name
-#elif defined(MOE_DIALECT_CUDA)
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-#define MOE_RUNTIME(name) cuda##name
-#elif defined(MOE_DIALECT_SIMT)
-#include "simt/simt.h"
-#define MOE_RUNTIME(name) ::simt::name
-#else
-#error "define MOE_DIALECT_MACA, MOE_DIALECT_HPCC, MOE_DIALECT_CUDA or MOE_DIALECT_SIMT"
 #endif
 
-#if defined(__MACA_ARCH__) || defined(__HPCC_ARCH__)
+// The builtins exist only in the compiler's pass for the card.
+#if defined(__HPCC_ARCH__)
 #define MOE_HALF _Float16
-#elif defined(MOE_DIALECT_CUDA)
-#define MOE_HALF __half
+#define MOE_MMA(type) __builtin_htc_mma_16x16x16##type
+#elif defined(__MACA_ARCH__)
+#define MOE_HALF _Float16
+#define MOE_MMA(type) __builtin_mxc_mma_16x16x16##type
 #endif
 
-#define MOE_INLINE __host__ __device__ __forceinline__
-#define MOE_DEVICE __device__ __forceinline__
+#include "moe_hal/cuda_dialect/mma_sync.h"
 
-#ifdef MOE_DIALECT_SIMT
-#define MOE_SHARED(Type, name) Type& name = *static_cast<Type*>(::simt::shared_memory())
-#define MOE_LAUNCH(entry, blocks, threads, Shared, stream, argument) \
-  ::simt::launch(blocks, threads, sizeof(Shared), [&] { entry(argument); })
-#define MOE_REJECT_INDEX() ::simt::trip_assertion()
-#define MOE_INDEX_WAS_REJECTED() ::simt::take_assertion()
-#define MOE_UNROLL_ON_GPU
+namespace moe::cuda_dialect {
+
+typedef float FourFloats __attribute__((vector_size(16)));
+
+#if defined(MOE_MMA)
+typedef _Float16 FourHalves __attribute__((vector_size(8)));  // Either builtin takes these, whatever the bits mean.
+#elif defined(MOE_DIALECT_SIMT)
+typedef uint16_t FourHalves __attribute__((vector_size(8)));
+
+// As MetaX's mcoplib and mcTVM lay them out.
+struct MetaxFragments {
+  static constexpr int kLanes = 64, kColumns = 16;
+  static simt::Element a(int lane, int i) { return {lane % 16, 4 * (lane / 16) + i}; }
+  static simt::Element b(int lane, int i) { return {4 * (lane / 16) + i, lane % 16}; }
+  static simt::Element c(int lane, int i) { return {4 * (lane / 16) + i, lane % 16}; }
+};
+
+template <class Half>
+FourFloats modelled_mma(FourHalves a, FourHalves b, FourFloats c) {
+  float sums[] = {c[0], c[1], c[2], c[3]};
+  simt::multiply_matrices<MetaxFragments, Half>(&a, &b, sums);
+  return bit_cast<FourFloats>(Packed<Float32, 4>::encode(sums));
+}
+inline constexpr auto modelled_bf16 = modelled_mma<Bfloat16>, modelled_f16 = modelled_mma<Float16>;
+#define MOE_MMA(type) modelled_##type
+#endif
+
+struct MetaxMma {
+  static constexpr int kLanes = 64;
+  MOE_DEVICE static int line(int lane) { return lane % 16; }
+  MOE_DEVICE static int quarter(int lane) { return lane / 16; }
+  MOE_DEVICE static int sum_row(int lane, int i) { return 4 * (lane / 16) + i; }
+  MOE_DEVICE static int sum_column(int lane, int) { return lane % 16; }
+
+  template <class Half>
+  MOE_DEVICE static void multiply(const Packed<Half, 4> (&row)[1], Packed<Half, 4> column, float (&sums)[4]) {
+#ifdef MOE_MMA
+    const auto a = bit_cast<FourHalves>(row[0]), b = bit_cast<FourHalves>(column);
+    const FourFloats c = {sums[0], sums[1], sums[2], sums[3]};
+    const FourFloats result = std::is_same_v<Half, Bfloat16> ? MOE_MMA(bf16)(a, b, c) : MOE_MMA(f16)(a, b, c);
+    MOE_UNROLL
+    for (int i = 0; i < 4; i++) sums[i] = result[i];
+#endif
+  }
+};
+
+#ifdef MOE_DIALECT_CUDA
+using MatrixInstruction = MmaSync;
 #else
-#define MOE_SHARED(Type, name) __shared__ Type name
-#define MOE_LAUNCH(entry, blocks, threads, Shared, stream, argument) entry<<<blocks, threads, 0, stream>>>(argument)
-#define MOE_REJECT_INDEX() assert(false && "moe_hal: an id, expert_map entry, slot or offset is out of range")
-#define MOE_INDEX_WAS_REJECTED() false
-#define MOE_UNROLL_ON_GPU MOE_UNROLL
+using MatrixInstruction = MetaxMma;
 #endif
+
+}  // namespace moe::cuda_dialect

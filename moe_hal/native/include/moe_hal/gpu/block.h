@@ -1,13 +1,15 @@
 // What the kernels in this folder ask of a GPU dialect, and the ways in which a block's threads work together.
 //
-// They use barriers, shared memory and integer atomics alone, so the width of a warp is nothing to them. A kernel is a
-// functor made on the host, with a trivial struct `Shared` of under 32 KiB. A dialect supplies two classes:
+// But for a matrix instruction, they use barriers, shared memory and integer atomics alone, so the width of a warp is
+// nothing to them. A kernel is a functor made on the host, with a trivial `Shared` of at most 32 KiB. A dialect
+// supplies two classes:
 //
 //   Device   Math                  For `Activations`, with `log1p` and `sqrt` too.
 //            run(blocks, kernel)   Queues blocks of kThreads threads, which each call kernel(block, shared).
 //            fail(reason)          Makes the call end in an error. It may return, but then queues nothing more.
 //   Block    thread(), index()     The thread's place in its block, and the block's in the grid.
 //            sync()                A barrier that orders the block's accesses to shared and global memory.
+//            sync_local()          The same, but it need order only shared memory. The GEMMs use it.
 //            add(address, value)   An atomic addition to an int32 in either memory. It gives the old value.
 //            reject()              Reports an index that is out of range. It may return.
 //
@@ -19,6 +21,11 @@
 // Marks what never runs on the host.
 #ifndef MOE_DEVICE
 #define MOE_DEVICE MOE_INLINE
+#endif
+
+// Marks long loops that a dialect may want unrolled. An emulator would only take longer to compile them.
+#ifndef MOE_UNROLL_ON_GPU
+#define MOE_UNROLL_ON_GPU MOE_KEEP_LOOP
 #endif
 
 namespace moe::gpu {
@@ -34,6 +41,8 @@ void report_launch() {
 }
 
 constexpr int kThreads = 256;
+// Fewer blocks than this leave much of a card's hundred or so processors idle.
+constexpr int64_t kFewBlocks = 64;
 
 struct NoShared {};
 

@@ -17,11 +17,11 @@ struct RowSources {
 
 inline RowSources sources_of(const Product& product) { return {product.order.as<int32_t>(), Divisor(product.top_k)}; }
 
-template <class Math>
+template <class Math, Neighbours kNeighbours = Neighbours::kShareWeights>
 struct Frame {
   Tensor rows;
   RowSources sources;
-  RowSchedule<Neighbours::kShareWeights> schedule;
+  RowSchedule<kNeighbours> schedule;
   Epilogue<Math> epilogue;
 
   Frame(const Product& product, int height, int width)

@@ -35,6 +35,9 @@ class WeightReader {
                     std::is_same_v<Number, E2m1>,
                 "teach `factors`, `scale_of` and `centred` this format's scales and zero points");
 
+  // Scale groups are whole multiples of this, or whole rows, in all but odd grids of FP8.
+  static constexpr int kUsualGroup = 32;
+
   struct Row {
     const Unit* data;
     int64_t scales, zeros;  // Offsets into their grids.

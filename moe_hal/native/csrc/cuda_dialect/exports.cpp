@@ -1,13 +1,13 @@
-// The C ABI. All but the GEMMs come whole from moe_hal/gpu.
+// The C ABI.
 
-#include "device.h"
-#include "gemm/gemm.h"
+#include "dialect.h"
+#include "moe_hal/cuda_dialect/gemm.h"
 #include "moe_hal/gpu/activation_grad.h"
 #include "moe_hal/gpu/aux_loss.h"
 #include "moe_hal/gpu/experts.h"
 #include "moe_hal/gpu/routing.h"
 
-namespace moe::metax {
+namespace moe::cuda_dialect {
 namespace {
 
 void grouped_gemm(const GroupedGemmArgs& args, Scratch&, Device& device) { multiply(product_of(args), device); }
@@ -50,4 +50,4 @@ MOE_EXPORT void moe_observe_launches(LaunchObserver observer) { launch_observer 
 
 MOE_EXPORT const char* moe_last_error() { return last_error; }
 
-}  // namespace moe::metax
+}  // namespace moe::cuda_dialect

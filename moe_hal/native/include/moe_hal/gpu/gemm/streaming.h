@@ -4,13 +4,12 @@
 // barrier until the end. Every thread has 64 bytes in flight, for four columns, and several threads share the depth of
 // those columns; their sums are added in order through shared memory. All loads are wide and unguarded, so shapes that
 // they do not fit are left to the tiled kernel.
+#pragma once
 
-#include "gemm/gemm.h"
 #include "moe_hal/gpu/float_run.h"
 #include "moe_hal/gpu/frame.h"
 
-namespace moe::metax {
-namespace {
+namespace moe::gpu::streaming {
 
 constexpr int kRows = 4, kLines = 4;
 constexpr int kPiece = 8;  // The most elements of a row that are decoded at once.
@@ -21,11 +20,12 @@ using Sums = float[kRows][kLines];
 // Up to four rows of the input. Those past the part's end repeat its last, so that their addresses are good.
 class InputRows {
  public:
+  template <class Math>
   MOE_DEVICE InputRows(const Frame<Math>& frame, const Tile& part, DType dtype) : dtype_(dtype), count_(part.height) {
     MOE_UNROLL
     for (int row = 0; row < kRows; row++) {
       const int32_t source = frame.sources[part.first + lesser(row, part.height - 1)];
-      starts_[row] = frame.rows.as<char>() + offset_of(frame.rows, source, 0) * bytes_of(dtype);
+      starts_[row] = frame.rows.template as<char>() + offset_of(frame.rows, source, 0) * bytes_of(dtype);
     }
   }
 
@@ -55,6 +55,7 @@ struct Share {
   int first_line, sharer, sharers, block_lines;
 
   // A line past the last column reads the first ones, and the epilogue drops it.
+  template <class Math>
   MOE_DEVICE int32_t column(const Frame<Math>& frame, const Tile& part, int line) const {
     return greater(frame.epilogue.column(block_lines, part.strip, first_line + line), 0);
   }
@@ -72,6 +73,7 @@ struct AlongDepth {
     return {thread / sharers * kLines, thread % sharers, sharers, lines};
   }
 
+  template <class Math>
   MOE_DEVICE void sum(const Frame<Math>& frame, const Tile& part, const Share& share, Sums& sums) const {
     const InputRows input(frame, part, input_dtype<Number>(frame.rows));
     typename Reader::Row rows[kLines];
@@ -113,6 +115,7 @@ struct AcrossDepth {
     return {thread % kNeighbours * kLines, thread / kNeighbours, kFewestSharers, lines};
   }
 
+  template <class Math>
   MOE_DEVICE void sum(const Frame<Math>& frame, const Tile& part, const Share& share, Sums& sums) const {
     const InputRows input(frame, part, input_dtype<Number>(frame.rows));
     const int32_t column = share.column(frame, part, 0);
@@ -131,7 +134,7 @@ struct AcrossDepth {
   }
 };
 
-template <class Walk>
+template <class Walk, class Math>
 struct StreamingGemm {
   // [row][sharer][line], with one more line to spread the sharers over the banks.
   struct Shared {
@@ -141,6 +144,7 @@ struct StreamingGemm {
   Walk walk;
   int lines;
 
+  template <class Block>
   MOE_DEVICE void operator()(const Block& block, Shared& shared) const {
     const Tile part = frame.schedule.tile(block);
     if (part.height == 0) return;
@@ -156,7 +160,7 @@ struct StreamingGemm {
         shared.sums[row][share.sharer * pitch + share.first_line + line] = sums[row][line];
       }
     }
-    block.sync();
+    block.sync_local();
     frame.epilogue.finish(block, lines, part, [&](int row, int line) {
       float total = 0;
       for (int sharer = 0; sharer < share.sharers; sharer++) total += shared.sums[row][sharer * pitch + line];
@@ -165,15 +169,16 @@ struct StreamingGemm {
   }
 };
 
-template <class Walk>
+template <class Walk, class Device>
 void run(const Product& product, int sharers, const Walk& walk, Device& device) {
+  using Math = typename Device::Math;
   const int lines = kThreads * kLines / sharers;
   const Frame<Math> frame(product, kRows, lines);
-  device.run(frame.schedule.blocks(), StreamingGemm<Walk>{frame, walk, lines});
+  device.run(frame.schedule.blocks(), StreamingGemm<Walk, Math>{frame, walk, lines});
 }
 
 // More threads share a line, and so there are more blocks, until the card is busy or the depth runs out.
-int choose_sharers(const Product& product, int run) {
+inline int choose_sharers(const Product& product, int run) {
   constexpr int64_t kEnoughBlocks = 8 * kFewBlocks;
   const int64_t rows = product.likely_rows(), tiles = greater(lesser(rows, product.weight.experts()), rows / kRows);
   int sharers = kFewestSharers;
@@ -184,9 +189,8 @@ int choose_sharers(const Product& product, int run) {
   return sharers;
 }
 
-}  // namespace
-
-bool can_stream(const Product& product) {
+template <class Math>
+bool fits(const Product& product) {
   if (!has_aligned_rows(product.rows, 1) || !has_aligned_rows(product.weight.data, 2)) return false;
   return with_weight_type(product.weight, [&](auto number) {
     using Reader = WeightReader<decltype(number)>;
@@ -197,7 +201,8 @@ bool can_stream(const Product& product) {
   });
 }
 
-void multiply_streaming(const Product& product, Device& device) {
+template <class Device>
+void multiply(const Product& product, Device& device) {
   if (product.untransposed) {
     return with_float_type(product.rows.dtype, [&](auto number) {
       run(product, kFewestSharers, AcrossDepth<decltype(number)>{product.weight.data}, device);
@@ -209,4 +214,4 @@ void multiply_streaming(const Product& product, Device& device) {
   });
 }
 
-}  // namespace moe::metax
+}  // namespace moe::gpu::streaming

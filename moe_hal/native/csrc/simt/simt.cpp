@@ -1,4 +1,4 @@
-#include "simt/simt.h"
+#include "moe_hal/simt/simt.h"
 
 #include <sys/mman.h>
 
@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "moe_hal/abi.h"
-#include "simt/context.h"
+#include "moe_hal/simt/context.h"
 
 namespace simt {
 namespace {
@@ -24,6 +24,8 @@ constexpr size_t kFenceBytes = 0;  // The sanitizer's own fences catch reads as 
 constexpr size_t kFenceBytes = 4096;
 #endif
 constexpr unsigned char kDirt = 0xff, kFence = 0xa5;
+
+enum class State : char { kReady, kAtInstruction, kAtBarrier, kFinished };
 
 class Card {
  public:
@@ -42,13 +44,24 @@ class Card {
     for (unsigned block = 0; block < blocks; block++) {
       blockIdx.x = reversed ? blocks - 1 - block : block;
       std::fill_n(shared_memory(), shared_bytes, kDirt);
-      if (!run_block()) return "some threads of a block left while others waited at a barrier";
+      if (const Error_t error = run_block()) return error;
     }
     return fences_stand() ? Success : "a block wrote outside its shared memory";
   }
 
   unsigned char* shared_memory() { return shared_.data() + kFenceBytes; }
-  void yield() { fibers_[threadIdx.x].switch_to(scheduler_); }
+
+  void yield(State state) {
+    states_[threadIdx.x] = state;
+    fibers_[threadIdx.x].switch_to(scheduler_);
+  }
+
+  void issue(int lanes, WarpInstruction instruction, void* operands) {
+    lanes_ = lanes;
+    instruction_ = instruction;
+    operands_[threadIdx.x] = operands;
+    yield(State::kAtInstruction);
+  }
 
  private:
   static void run_thread_of_each_block();
@@ -77,14 +90,42 @@ class Card {
     }
   }
 
-  bool run_block() {
-    for (finished_ = 0; finished_ == 0;) {
+  Error_t run_block() {
+    const int threads = static_cast<int>(turns_.size());
+    for (;;) {
+      std::fill_n(states_, threads, State::kReady);
       for (const int thread : turns_) {
-        threadIdx.x = thread;
-        scheduler_.switch_to(fibers_[thread]);
+        resume(thread);
+        if (states_[thread] == State::kAtInstruction && !run_warp(thread - thread % lanes_)) {
+          return "only some lanes of a warp reached a matrix instruction";
+        }
       }
+      const int finished = count(0, threads, State::kFinished);
+      if (finished == threads) return Success;
+      if (finished) return "some threads of a block left while others waited at a barrier";
     }
-    return finished_ == turns_.size();
+  }
+
+  // All the way to its barrier. Warps that kept step with each other would hide a missing one.
+  bool run_warp(int first) {
+    if (first + lanes_ > static_cast<int>(turns_.size())) return false;
+    for (;;) {
+      for (int lane = 0; lane < lanes_; lane++) resume(first + (reversed ? lanes_ - 1 - lane : lane));
+      const int waiting = count(first, lanes_, State::kAtInstruction);
+      if (waiting < lanes_) return waiting == 0;
+      instruction_(operands_ + first);
+      std::fill_n(states_ + first, lanes_, State::kReady);
+    }
+  }
+
+  void resume(int thread) {
+    if (states_[thread] != State::kReady) return;
+    threadIdx.x = thread;
+    scheduler_.switch_to(fibers_[thread]);
+  }
+
+  int count(int first, int threads, State state) const {
+    return static_cast<int>(std::count(states_ + first, states_ + first + threads, state));
   }
 
   bool fences_stand() const {
@@ -98,7 +139,10 @@ class Card {
   std::vector<unsigned char> shared_;
   const std::function<void()>* thread_ = nullptr;
   char* stacks_ = nullptr;
-  size_t finished_ = 0;
+  State states_[kMostThreads];
+  void* operands_[kMostThreads];
+  WarpInstruction instruction_ = nullptr;
+  int lanes_ = 0;
 };
 
 Card card;
@@ -109,8 +153,7 @@ thread_local bool assertion_tripped = false;
 void Card::run_thread_of_each_block() {
   for (;;) {
     (*card.thread_)();
-    card.finished_++;
-    card.yield();
+    card.yield(State::kFinished);
   }
 }
 
@@ -129,7 +172,8 @@ void launch(unsigned blocks, unsigned threads, size_t shared_bytes, const std::f
 }
 
 void* shared_memory() { return card.shared_memory(); }
-void wait_at_barrier() { card.yield(); }
+void wait_at_barrier() { card.yield(State::kAtBarrier); }
+void issue_in_warp(int lanes, WarpInstruction instruction, void* operands) { card.issue(lanes, instruction, operands); }
 void trip_assertion() { assertion_tripped = true; }
 bool take_assertion() { return std::exchange(assertion_tripped, false); }
 

@@ -2,7 +2,8 @@
 //
 // A thread runs alone from one barrier to the next. So a missing barrier makes some thread read too early in one of the
 // two orders that `moe_simt_schedule` offers, and shared memory starts every block as NaN to make that show. There are
-// no shuffles or votes: a kernel that compiles here cannot depend on their masks.
+// no shuffles or votes: a kernel that compiles here cannot depend on their masks. Lanes wait for each other only at a
+// matrix instruction, and then their warp runs alone to the next barrier.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +18,7 @@
 
 namespace simt {
 
-// The limits that hold on every MetaX card.
+// The strictest limits among the cards that we know, which are MetaX's.
 constexpr unsigned kMostThreads = 512, kMostBlocks = INT32_MAX;
 constexpr size_t kMostSharedBytes = 64 << 10;
 
@@ -39,6 +40,10 @@ void launch(unsigned blocks, unsigned threads, size_t shared_bytes, const std::f
 
 void* shared_memory();
 void wait_at_barrier();
+
+// Waits until all lanes of the thread's warp have issued `instruction`, which then runs once on the operands of each.
+using WarpInstruction = void (*)(void* const* operands_by_lane);
+void issue_in_warp(int lanes, WarpInstruction instruction, void* operands);
 
 // An assertion leaves a mark for the host thread that launched the kernel, and the kernel goes on.
 void trip_assertion();

@@ -3,12 +3,17 @@
 
 #include <string>
 
-#include "device.h"
+#include "moe_hal/cuda_dialect/mma_sync.h"
 
-namespace moe::metax {
+namespace moe::cuda_dialect {
 namespace {
 
 std::string fault;
+
+void issue_matrix_instruction() {
+  float sums[4] = {};
+  MmaSync::multiply<Float16>({}, {}, sums);
+}
 
 struct Reverse {
   struct Shared {
@@ -21,6 +26,7 @@ struct Reverse {
     const int me = block.thread(), start = static_cast<int>(block.index()) * kThreads;
     float* volatile const values = shared.values;
     if (fault == "early exit" && me == 3) return;
+    if (fault == "part of a warp" && me != 3) issue_matrix_instruction();
     values[me] = from[start + me + (fault == "global overrun")];
     if (fault == "shared overrun") values[me + 1] = 0;
     if (fault == "shared underrun") values[me - 1] = 0;
@@ -44,6 +50,21 @@ struct Handoff {
   }
 };
 
+// One warp reads after its first instruction what another writes after its second, with no barrier.
+struct Overtaking {
+  struct Shared {
+    float value;
+  };
+  float* to;
+
+  void operator()(const Block& block, Shared& shared) const {
+    issue_matrix_instruction();
+    if (block.thread() == 0) *to = shared.value;
+    issue_matrix_instruction();
+    if (block.thread() == 64) shared.value = 1;
+  }
+};
+
 struct Greedy {
   struct Shared {
     char bytes[(64 << 10) + 1];
@@ -61,6 +82,12 @@ MOE_EXPORT float hand_off(int writer, int reader) {
   return received;
 }
 
+MOE_EXPORT float overtake() {
+  float received = 0;
+  Device(Launch{}).run(1, Overtaking{&received});
+  return received;
+}
+
 MOE_EXPORT int64_t moe_select_topk(const SelectTopkArgs* args, const Launch* launch) {
   Device device(*launch);
   if (fault == "too much shared memory") device.run(1, Greedy{});
@@ -73,4 +100,4 @@ MOE_EXPORT int64_t moe_select_topk(const SelectTopkArgs* args, const Launch* lau
 
 MOE_EXPORT const char* moe_last_error() { return last_error; }
 
-}  // namespace moe::metax
+}  // namespace moe::cuda_dialect

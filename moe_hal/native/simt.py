@@ -1,26 +1,28 @@
-"""Builds the kernels with the host's compiler, to run on the SIMT emulator in csrc/simt."""
+"""The options of the SIMT emulator in csrc/simt, which runs kernels of the CUDA dialect on the CPU."""
 
 import ctypes
 import os
 import shlex
 from collections.abc import Collection
+from pathlib import Path
 
-from moe_hal.backend import BackendUnavailableError, Kernels
-from moe_hal.native import Launch, Recipe, bind, build
-from moe_hal_metax import sources
+from moe_hal.errors import BackendUnavailableError
+from moe_hal.native.builder import Recipe
 
 # What MOE_HAL_SIMT may list.
 OPTIONS = ("warp32", "reverse", "sanitize", "ucontext")
 
+_SOURCE = Path(__file__).parent / "csrc/simt/simt.cpp"
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
-def recipe(options: Collection[str] = ()) -> Recipe:
+def recipe(name: str, directory: Path, sources: tuple[str, ...], options: Collection[str] = ()) -> Recipe:
+    """Builds the sources and the emulator with the host's compiler."""
     sanitizers = _SANITIZERS if "sanitize" in options else ()
     return Recipe(
-        name="metax-emulated",
-        directory=sources.DIRECTORY,
-        sources=(*sources.KERNELS, "simt/simt.cpp"),
+        name=f"{name}-emulated",
+        directory=directory,
+        sources=(*sources, str(_SOURCE)),
         compiler=tuple(shlex.split(os.environ.get("CXX") or "c++")),
         flags=(
             *("-std=c++17", "-fPIC", "-fvisibility=hidden", "-DMOE_DIALECT_SIMT"),
@@ -32,16 +34,7 @@ def recipe(options: Collection[str] = ()) -> Recipe:
     )
 
 
-def load() -> Kernels:
-    options = _chosen_options()
-    library = ctypes.CDLL(str(build(recipe(options))))
-    warp_size = 32 if "warp32" in options else 64
-    library.moe_simt_schedule(warp_size, "reverse" in options)
-    detail = ", ".join([f"{warp_size}-lane warps", *(option for option in options if option != "warp32")])
-    return bind(library, lambda _: Launch(), formats=sources.FORMATS, activations=sources.ACTIVATIONS, detail=detail)
-
-
-def _chosen_options() -> list[str]:
+def chosen_options() -> list[str]:
     options = os.environ.get("MOE_HAL_SIMT", "").replace(",", " ").split()
     if unknown := [option for option in options if option not in OPTIONS]:
         raise BackendUnavailableError(f"MOE_HAL_SIMT has {unknown}, but may list only {', '.join(OPTIONS)}")
@@ -51,3 +44,10 @@ def _chosen_options() -> list[str]:
             "MOE_HAL_SIMT=sanitize needs the sanitizer loaded first; set LD_PRELOAD=$(c++ -print-file-name=libasan.so)"
         )
     return options
+
+
+def schedule(library: ctypes.CDLL, warp_size: int, options: list[str]) -> str:
+    """Sets the order in which threads take turns, and describes it."""
+    lanes = 32 if "warp32" in options else warp_size
+    library.moe_simt_schedule(lanes, "reverse" in options)
+    return ", ".join([f"{lanes}-lane warps", *(option for option in options if option != "warp32")])

@@ -1,31 +1,25 @@
-"""The emulator must catch what a card would punish. planted_faults.cpp commits each fault on request."""
+"""The emulator must catch what a card would punish. planted/faults.cpp commits each fault on request."""
 
 import ctypes
-import dataclasses
 import itertools
 import math
 import os
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
 import torch
+from emulated_gpus import sanitized
 
 from moe_hal.errors import BackendUnavailableError
-from moe_hal.native import Launch, bind, build
-from moe_hal_metax import emulator
+from moe_hal.native import Launch, bind, build, simt
 
-SOURCE = Path(__file__).with_name("planted_faults.cpp")
 THREADS = 256
 
 
 def build_planted(options):
-    recipe = emulator.recipe(options)
-    # The cache knows nothing of files outside the recipe's folder, but a flag is part of its key.
-    flags = (*recipe.flags, f"-DSOURCE_VERSION={zlib.crc32(SOURCE.read_bytes())}")
-    return build(dataclasses.replace(recipe, name="metax-planted", sources=(str(SOURCE), "simt/simt.cpp"), flags=flags))
+    return build(simt.recipe("planted", Path(__file__).with_name("planted"), ("faults.cpp",), options))
 
 
 @pytest.fixture(scope="module", params=["native", "ucontext"])
@@ -59,6 +53,12 @@ def test_a_race_between_any_two_threads_shows_in_one_order(library, warp_size):
         assert sum(map(math.isnan, received)) == 1, (writer, reader)
 
 
+def test_a_warp_can_overtake_another_across_matrix_instructions(library):
+    library.overtake.restype = ctypes.c_float
+    library.moe_simt_schedule(64, False)
+    assert library.overtake() == 1
+
+
 def test_the_warp_size_changes_the_order(library):
     library.hand_off.restype = ctypes.c_float
     library.moe_simt_schedule(64, False)
@@ -71,6 +71,7 @@ def test_the_warp_size_changes_the_order(library):
     ("fault", "message"),
     [
         ("early exit", "left while others waited at a barrier"),
+        ("part of a warp", "only some lanes of a warp"),
         ("shared overrun", "wrote outside its shared memory"),
         ("shared underrun", "wrote outside its shared memory"),
         ("too much shared memory", "at most 64 KiB"),
@@ -110,9 +111,9 @@ sys.exit(library.moe_select_topk(tensors, bytes(40)))
         ("misaligned load", "misaligned address"),
     ],
 )
-def test_the_sanitizers_catch_stray_accesses(sanitized, fault, report):
+def test_the_sanitizers_catch_stray_accesses(fault, report):
     command = [sys.executable, "-c", UNDER_SANITIZER, build_planted(["sanitize"]), fault]
-    finished = subprocess.run(command, env=os.environ | sanitized, capture_output=True, text=True)
+    finished = subprocess.run(command, env=os.environ | sanitized(), capture_output=True, text=True)
     assert (finished.returncode != 0) == bool(report), finished.stderr
     assert report in finished.stderr
 
@@ -121,4 +122,4 @@ def test_the_sanitizers_catch_stray_accesses(sanitized, fault, report):
 def test_options_that_cannot_be_honoured_are_refused(monkeypatch, options, message):
     monkeypatch.setenv("MOE_HAL_SIMT", options)
     with pytest.raises(BackendUnavailableError, match=message):
-        emulator.load()
+        simt.chosen_options()

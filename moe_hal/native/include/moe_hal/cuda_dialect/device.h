@@ -1,10 +1,11 @@
 // The `Block` and `Device` of moe_hal/gpu/block.h, in the CUDA dialect.
 #pragma once
 
-#include "dialect.h"
+#include "moe_hal/cuda_dialect/runtime.h"
+// After the runtime, whose qualifiers it uses.
 #include "moe_hal/gpu/block.h"
 
-namespace moe::metax {
+namespace moe::cuda_dialect {
 
 using namespace gpu;
 
@@ -20,6 +21,7 @@ struct Block {
   MOE_DEVICE int thread() const { return threadIdx.x; }
   MOE_DEVICE int64_t index() const { return blockIdx.x; }
   MOE_DEVICE void sync() const { __syncthreads(); }
+  MOE_DEVICE void sync_local() const { __syncthreads(); }
   MOE_DEVICE int32_t add(int32_t* address, int32_t value) const { return atomicAdd(address, value); }
   MOE_DEVICE void reject() const { MOE_REJECT_INDEX(); }
 };
@@ -37,7 +39,7 @@ inline thread_local const char* last_error = "";
 // Makes the tensors' card current for one call, and queues kernels on torch's stream until one is refused.
 class Device {
  public:
-  using Math = metax::Math;
+  using Math = cuda_dialect::Math;
 
   explicit Device(const Launch& launch)
       : stream_(static_cast<MOE_RUNTIME(Stream_t)>(launch.stream)),
@@ -50,6 +52,8 @@ class Device {
   ~Device() {
     if (previous_card_ != card_) check(MOE_RUNTIME(SetDevice)(previous_card_));
   }
+
+  int card() const { return card_; }
 
   // Grids have one axis, since the others stop at 65,535.
   template <class Kernel>
@@ -81,4 +85,4 @@ class Device {
   bool failed_ = false;
 };
 
-}  // namespace moe::metax
+}  // namespace moe::cuda_dialect
