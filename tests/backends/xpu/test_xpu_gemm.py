@@ -15,7 +15,7 @@ DTYPES = pytest.mark.parametrize("dtype", inputs.FLOAT_DTYPES, ids=inputs.dtype_
 
 @pytest.fixture
 def only(xpu_library):
-    return lambda *gemms: launching(xpu_library, {"streamed": "StreamA", "tiled": "TiledGemm"}, gemms)
+    return lambda *gemms: launching(xpu_library, {"streamed": "StreamingGemm", "tiled": "TiledGemm"}, gemms)
 
 
 def in_form(weight, form):

@@ -1,6 +1,7 @@
 // Which kernel computes a grouped product.
 
-#include "gemm/tiling.h"
+#include "gemm/gemm.h"
+#include "moe_hal/gpu/gemm/tile.h"
 #include "moe_hal/gpu/run_sums.h"
 
 namespace moe::xpu {
@@ -13,7 +14,7 @@ constexpr int64_t kFewTiles = 8;
 
 bool suits_streaming(const Product& product) {
   const int64_t experts = product.weight.experts();
-  const int64_t tiles = ceil_div(product.height(), kTileRows) * ceil_div(product.width(), kTileColumns);
+  const int64_t tiles = ceil_div(product.height(), kVectorTileRows) * ceil_div(product.width(), tile::kColumns);
   return product.likely_rows() <= greater(kFewRows, kFewRowsPerExpert * experts) || (experts == 1 && tiles < kFewTiles);
 }
 
@@ -27,11 +28,11 @@ void multiply(Product product, Device& device) {
   multiply_tiled(product, device);
 }
 
-void grouped_weight_grad(const GroupedWeightGradArgs& args, Scratch&, Device& device) {
+void grouped_weight_grad(const GroupedWeightGradArgs& args, Scratch& scratch, Device& device) {
   require_countable(args.out.size[1], args.out.size[2], greater(args.rows.size[0], args.out.size[0]), device);
   if (args.grad.size[1] == 1) return sum_runs(args, device);
   if (can_use_xmx(args.rows.dtype, device)) return weight_grad_xmx(args, device);
-  weight_grad_tiled(args, device);
+  weight_grad_tiled(args, scratch, device);
 }
 
 }  // namespace moe::xpu

@@ -14,9 +14,10 @@ void grouped_weight_grad(const GroupedWeightGradArgs& args, Scratch& scratch, De
 bool can_stream(const Product& product);
 void multiply_streaming(const Product& product, Device& device);
 
-// tiled.cpp, for any shape on any device.
+// vector_units.cpp, for any shape on any device. A taller tile would not fit 128 registers.
+constexpr int kVectorTileRows = 64;
 void multiply_tiled(const Product& product, Device& device);
-void weight_grad_tiled(const GroupedWeightGradArgs& args, Device& device);
+void weight_grad_tiled(const GroupedWeightGradArgs& args, Scratch& scratch, Device& device);
 
 // xmx.cpp, for bf16 and fp16.
 bool can_use_xmx(DType dtype, const Device& device);
