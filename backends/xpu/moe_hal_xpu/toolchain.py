@@ -9,7 +9,7 @@ from moe_hal.native import Recipe, build
 REMEDY = "install Intel's oneAPI DPC++ compiler (set MOE_HAL_ICPX if `icpx` is not on PATH), or run `make toolchains`"
 
 # What the kernels implement.
-FORMATS = ("dense", "fp8", "int4", "mxfp4")
+FORMATS = ("dense", "fp8", "int4", "mxfp4", "int8", "nvfp4")
 ACTIVATIONS = (
     *("silu", "gelu", "gelu_tanh", "gpt_oss", "gpt_oss_alpha_beta"),
     *("relu", "relu2", "gelu_ungated", "silu_ungated"),

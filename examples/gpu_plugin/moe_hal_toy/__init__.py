@@ -11,7 +11,7 @@ DIALECT = CudaDialect(
     name="toy",
     directory=Path(__file__).parent / "csrc",
     warp_size=32,
-    formats=("dense", "fp8", "int4", "mxfp4"),
+    formats=("dense", "fp8", "int4", "mxfp4", "int8", "nvfp4"),
     activations=(
         *("silu", "gelu", "gelu_tanh", "gpt_oss", "gpt_oss_alpha_beta"),
         *("relu", "relu2", "gelu_ungated", "silu_ungated"),

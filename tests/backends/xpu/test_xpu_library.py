@@ -46,7 +46,7 @@ def test_every_kernel_is_spirv_with_no_fp64(xpu_library):
     assert [name for name, needs in kernels.items() if FLOAT64 in needs] == []
     with_matrices = [name for name, needs in kernels.items() if any("matrix" in str(need) for need in needs)]
     assert with_matrices == [name for name in kernels if "XmxEngine" in name]
-    assert len(with_matrices) == 2 * 5, "for each 16-bit type: four formats and the weight gradient"
+    assert len(with_matrices) == 2 * 7, "for each 16-bit type: six formats and the weight gradient"
 
 
 def run_compiler(*arguments):

@@ -103,6 +103,17 @@ struct E2m1 {
   }
 };
 
+// The same codes, under scales of another kind.
+struct Nvfp4 : E2m1 {};
+
+struct Int8 {
+  using Unit = uint8_t;
+  static constexpr int kBits = 8;
+  MOE_INLINE static float decode(uint32_t bits) {
+    return bit_cast<float>(bit_cast<uint32_t>(0x1p23f) | ((bits & 255) ^ 128)) - (0x1p23f + 128);
+  }
+};
+
 struct Int4 {
   using Unit = uint8_t;
   static constexpr int kBits = 4;

@@ -28,7 +28,7 @@ struct __attribute__((may_alias)) Packed {
 
   // An index must be known at compile time, or the words leave their registers.
   MOE_INLINE float operator[](int index) const {
-    if constexpr (std::is_same_v<Number, E4m3> || std::is_same_v<Number, E2m1>) {
+    if constexpr (std::is_same_v<Number, E4m3> || std::is_base_of_v<E2m1, Number>) {
       return Number::decode(words[index / kPerWord], index % kPerWord);
     } else {
       return Number::decode(words[index / kPerWord] >> index % kPerWord * Number::kBits);

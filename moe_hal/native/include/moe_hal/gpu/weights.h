@@ -31,21 +31,24 @@ class WeightReader {
  public:
   using Unit = typename Number::Unit;
   static constexpr bool kScaled = Number::kBits < 16;
-  static_assert(!kScaled || std::is_same_v<Number, E4m3> || std::is_same_v<Number, Int4> ||
-                    std::is_same_v<Number, E2m1>,
+  template <class Other>
+  static constexpr bool kIs = std::is_same_v<Number, Other>;
+  static_assert(!kScaled || kIs<E4m3> || kIs<Int4> || kIs<E2m1> || kIs<Int8> || kIs<Nvfp4>,
                 "teach `factors`, `scale_of` and `centred` this format's scales and zero points");
 
   // Scale groups are whole multiples of this, or whole rows, in all but odd grids of FP8.
-  static constexpr int kUsualGroup = 32;
+  static constexpr int kUsualGroup = kIs<Nvfp4> ? 16 : 32;
 
   struct Row {
     const Unit* data;
     int64_t scales, zeros;  // Offsets into their grids.
+    float factor;           // NVFP4's.
   };
 
-  // A scale and a zero point as they were loaded, so that nothing waits for them until they are used.
+  // As they were loaded, so that nothing waits for them until they are used. `inner` is int4's zero point. For NVFP4 it
+  // is the group's scale, and `scale` is the row's factor, since the product of those two might overflow by itself.
   struct Factors {
-    uint32_t scale, zero;
+    uint32_t scale, inner;
   };
 
   template <int kCount>
@@ -69,9 +72,11 @@ class WeightReader {
 
   MOE_INLINE Row row(int64_t expert, int32_t row) const {
     const Unit* data = weight_.data.as<Unit>() + offset_of(weight_.data, expert, row);
-    if (!kScaled) return {data, 0, 0};
+    if (!kScaled) return {data, 0, 0, 0};
     const int32_t part = row / part_, block = part * part_blocks_ + (row - part * part_rows_) / block_rows_;
-    return {data, offset_of(weight_.scale, expert, block), offset_of(weight_.zeros, expert, block)};
+    // The rows after the last expert's may ask for a row that they never read.
+    const float factor = kIs<Nvfp4> ? weight_.factor_of(lesser(expert, weight_.experts() - 1), row) : 0.0f;
+    return {data, offset_of(weight_.scale, expert, block), offset_of(weight_.zeros, expert, block), factor};
   }
 
   // `column` is a multiple of `kCount`. It may lie past the end of the row.
@@ -107,22 +112,24 @@ class WeightReader {
   MOE_INLINE Factors factors(const Row& row, int32_t column) const {
     const int32_t block = column / block_columns_;
     const int64_t at = row.scales + block * weight_.scale.stride[2];
-    if (std::is_same_v<Number, E2m1>) return {weight_.scale.as<uint8_t>()[at], 0};
+    if (kIs<E2m1>) return {weight_.scale.as<uint8_t>()[at], 0};
+    if (kIs<Nvfp4>) return {Float32::encode(row.factor), weight_.scale.as<uint8_t>()[at]};
     Factors found = {load_float_bits(weight_.scale, at), kDefaultZero};
-    if (std::is_same_v<Number, Int4> && weight_.zeros) {
-      found.zero = weight_.zeros.as<uint8_t>()[row.zeros + block * weight_.zeros.stride[2]];
+    if (kIs<Int4> && weight_.zeros) {
+      found.inner = weight_.zeros.as<uint8_t>()[row.zeros + block * weight_.zeros.stride[2]];
     }
     return found;
   }
 
   MOE_INLINE float scale_of(Factors factors) const {
-    return std::is_same_v<Number, E2m1> ? E8m0::decode(factors.scale)
-                                        : decode_float(weight_.scale.dtype, factors.scale);
+    if (kIs<E2m1>) return E8m0::decode(factors.scale);
+    return kIs<Nvfp4> ? Float32::decode(factors.scale) : decode_float(weight_.scale.dtype, factors.scale);
   }
 
-  // A code less its zero point, which is exact in bf16 and in fp16.
+  // All of a value but `scale_of`, which is exact in bf16 and in fp16.
   MOE_INLINE static float centred(float code, Factors factors) {
-    return std::is_same_v<Number, Int4> ? code - static_cast<float>(factors.zero) : code;
+    if (kIs<Nvfp4>) return code * E4m3::decode(factors.inner);
+    return kIs<Int4> ? code - static_cast<float>(factors.inner) : code;
   }
 
   MOE_INLINE float scaled(float code, Factors factors) const {
@@ -150,6 +157,10 @@ auto with_weight_type(const Weight& weight, Use use) {
       return use(Int4{});
     case Format::kMxfp4:
       return use(E2m1{});
+    case Format::kInt8:
+      return use(Int8{});
+    case Format::kNvfp4:
+      return use(Nvfp4{});
   }
   std::abort();
 }

@@ -66,6 +66,7 @@ template <class Number>
 struct AlongDepth {
   static constexpr int kRun = kWidestRun<Number>, kCount = lesser(kRun, kPiece);
   using Reader = WeightReader<Number>;
+  static constexpr int kGroup = lesser(kRun, Reader::kUsualGroup);  // This many share their scale.
   Reader reader;
 
   MOE_DEVICE static Share share_of(int thread, int lines) {
@@ -83,11 +84,15 @@ struct AlongDepth {
     }
     MOE_KEEP_LOOP
     for (int32_t at = share.sharer * kRun; at < part.depth_end; at += share.sharers * kRun) {
-      typename Reader::template Run<kRun> runs[kLines] = {};
+      Packed<Number> codes[kLines];
+      typename Reader::Factors factors[kLines][kRun / kGroup] = {};
       MOE_UNROLL
       for (int line = 0; line < kLines; line++) {
-        runs[line].codes = Packed<Number>::load_wide(rows[line].data + at / Packed<Number>::kPerUnit);
-        if (Reader::kScaled) runs[line].factors = reader.factors(rows[line], at);
+        codes[line] = Packed<Number>::load_wide(rows[line].data + at / Packed<Number>::kPerUnit);
+        MOE_UNROLL
+        for (int group = 0; group < kRun / kGroup; group++) {
+          if (Reader::kScaled) factors[line][group] = reader.factors(rows[line], at + group * kGroup);
+        }
       }
       MOE_UNROLL
       for (int piece = 0; piece < kRun; piece += kCount) {
@@ -96,7 +101,7 @@ struct AlongDepth {
         for (int line = 0; line < kLines; line++) {
           MOE_UNROLL
           for (int i = 0; i < kCount; i++)
-            weights[line][i] = reader.scaled(runs[line].codes[piece + i], runs[line].factors);
+            weights[line][i] = reader.scaled(codes[line][piece + i], factors[line][piece / kGroup]);
         }
         input.accumulate(at + piece, weights, sums);
       }
@@ -193,11 +198,11 @@ template <class Math>
 bool fits(const Product& product) {
   if (!has_aligned_rows(product.rows, 1) || !has_aligned_rows(product.weight.data, 2)) return false;
   return with_weight_type(product.weight, [&](auto number) {
-    using Reader = WeightReader<decltype(number)>;
-    constexpr int kRun = kWidestRun<decltype(number)>;
-    if (product.depth() % kRun) return false;
+    using Walk = AlongDepth<decltype(number)>;
+    using Reader = typename Walk::Reader;
+    if (product.depth() % Walk::kRun) return false;
     if (product.untransposed) return !Reader::kScaled && Epilogue<Math>(product).has_runs_of(kLines);
-    return Reader(product.weight).template runs_are_even<kRun>();
+    return Reader(product.weight).template runs_are_even<Walk::kGroup>();
   });
 }
 
