@@ -18,7 +18,13 @@
 #define MOE_MMA(type) __builtin_mxc_mma_16x16x16##type
 #endif
 
+#include "moe_hal/cuda_dialect/device.h"
+#include "moe_hal/gpu/packed.h"
+#if defined(MOE_DIALECT_CUDA)
 #include "moe_hal/cuda_dialect/mma_sync.h"
+#elif defined(MOE_DIALECT_SIMT)
+#include "moe_hal/simt/matrix.h"
+#endif
 
 namespace moe::cuda_dialect {
 

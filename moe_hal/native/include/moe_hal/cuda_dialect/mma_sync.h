@@ -39,7 +39,7 @@ struct MmaSync {
     [[maybe_unused]] const uint32_t a[4] = {rows[0].words[0], rows[1].words[0], rows[0].words[1], rows[1].words[1]};
 #if defined(MOE_DIALECT_SIMT)
     simt::multiply_matrices<MmaSyncFragments, Half>(a, b.words, c);
-#elif __CUDA_ARCH__ >= 800
+#elif !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
     if constexpr (std::is_same_v<Half, Bfloat16>) {
       MOE_MMA_SYNC("bf16");
     } else {
