@@ -59,6 +59,6 @@ def assert_conforms(dialect, library, folder, detail, **variables):
 
     on_matrix_units = [name for name in log.read_text().splitlines() if "MatrixUnits" in name]
     for half in ("Bfloat16", "Float16"):
-        kernels = [name for name in on_matrix_units if re.search(rf"::{half}\b", name)]
+        kernels = [name for name in on_matrix_units if re.search(rf"\b{half}\b", name)]
         assert sum("TiledGemm" in name for name in kernels) == len(dialect.formats), kernels
         assert sum("WeightGrad" in name for name in kernels) == 1, kernels
