@@ -25,7 +25,7 @@ _FLAGS = (
     *("-fno-schedule-insns", "-Wno-ignored-optimization-argument"),
 )
 _SPIN_ROUNDS = 5_000_000
-_FORMATS = ("dense", "fp8", "int4", "mxfp4")
+_FORMATS = ("dense", "fp8", "int4", "mxfp4", "int8", "nvfp4")
 _ACTIVATIONS = (
     *("silu", "gelu", "gelu_tanh", "gpt_oss", "gpt_oss_alpha_beta"),
     *("relu", "relu2", "gelu_ungated", "silu_ungated"),
@@ -66,7 +66,7 @@ def kernels_of(library: ctypes.CDLL, detail: str) -> Kernels:
         library,
         _launch,
         formats=_FORMATS,
-        quantizes_activations=("int4", "mxfp4"),
+        quantizes_activations=("int4", "mxfp4", "int8", "nvfp4"),
         activations=_ACTIVATIONS,
         batch_invariant=True,
         detail=detail,

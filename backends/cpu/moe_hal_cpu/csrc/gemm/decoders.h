@@ -142,7 +142,15 @@ struct Int4WithZeros : NibbleDecoder<Int4> {
   }
 };
 
-struct Mxfp4 : NibbleDecoder<Mxfp4> {
+struct Int8 : Decoder<4> {
+  template <int kStep>
+  MOE_INLINE static Words step(Words raw, Floats) {
+    return Words(to_floats(Ints(raw << (24 - 8 * kStep)) >> 24));
+  }
+};
+
+// The codes of MXFP4 and NVFP4.
+struct Fp4 : NibbleDecoder<Fp4> {
   static constexpr float kValues[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0.0, -.5, -1, -1.5, -2, -3, -4, -6};
 
   template <int kStep>
@@ -198,14 +206,17 @@ MOE_INLINE auto with_code_decoder(Format format, bool has_zeros, Body body) {
     case Format::kInt4:
       return has_zeros ? body(Int4WithZeros{}) : body(Int4{});
     case Format::kMxfp4:
-      return body(Mxfp4{});
+    case Format::kNvfp4:
+      return body(Fp4{});
+    case Format::kInt8:
+      return body(Int8{});
     case Format::kDense:
       break;
   }
   std::abort();
 }
 
-// The same for Math's operands. FP8 is all that PairMath meets, since integers multiply bf16 rows by 4-bit codes.
+// The same for Math's operands. FP8 is all that PairMath meets, since integers multiply bf16 rows by the other codes.
 template <class Math, class Body>
 MOE_INLINE auto with_code_decoder_for(Format format, bool has_zeros, Body body) {
   if constexpr (Math::kValues == 2) {

@@ -56,8 +56,11 @@ bool has_large_scale(const Matrix& matrix, Range columns) {
   const int64_t groups = ceil_div(matrix.columns, matrix.block_columns), last = matrix.scale_row(columns.end - 1);
   Ints found = {};
   for (int64_t row = matrix.scale_row(columns.begin); row <= last; row++) {
+    const float factor = matrix.factor(row);
+    if (std::abs(factor) > kLargestSafeScale) return true;
     found |= lanes_where(groups, [&](int64_t group, int count) __attribute__((always_inline)) {
-      return magnitudes(matrix.read_grid(matrix.scale, row, group, count)) > magnitudes(splat(kLargestSafeScale));
+      const Floats scales = matrix.read_grid(matrix.scale, row, group, count) * factor;
+      return magnitudes(scales) > magnitudes(splat(kLargestSafeScale));
     });
   }
   return any_lane(found);

@@ -33,7 +33,8 @@ void decode_values(const Matrix& matrix, int64_t row, int64_t column, int64_t en
         std::min(end - group * matrix.block_columns, matrix.block_columns) - (column - group * matrix.block_columns);
     for_vectors(size, [&](int64_t index, int count) {
       const Words codes = read_codes<Codes>(matrix.data, row, column + index, count);
-      Line::of_floats(to).write(index, count, Floats(Codes::template step<0>(codes, zero)) * Codes::kUnit * scale);
+      const Floats values = Floats(Codes::template step<0>(codes, zero)) * Codes::kUnit * scale;
+      Line::of_floats(to).write(index, count, values * matrix.factor(row));
     });
     column += size;
     to += size;

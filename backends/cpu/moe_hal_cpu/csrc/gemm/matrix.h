@@ -46,6 +46,7 @@ struct Matrix {
   int64_t rows, columns;
   int64_t block_rows, block_columns, part_rows;
   bool sums_down_columns, quantize_activations;
+  float factors[2] = {1, 1};  // For each half of the rows. Only NVFP4 has others, and its scales leave them out.
 
   static Matrix of_expert(const Weight& weight, int64_t expert, bool untransposed) {
     Matrix matrix{weight.format,
@@ -58,7 +59,8 @@ struct Matrix {
                   weight.block_columns,
                   weight.rows() / weight.parts,
                   untransposed,
-                  weight.quantize_activations != 0};
+                  weight.quantize_activations != 0,
+                  {weight.factor_of(expert, 0), weight.factor_of(expert, weight.rows() - 1)}};
     // A transposed view is a contiguous matrix that is summed the other way. That would part the two nibbles of a byte,
     // and blocks that start afresh half way down.
     const bool turns = !matrix.quantized() || (weight.format == Format::kFp8 && matrix.has_even_blocks());
@@ -81,6 +83,11 @@ struct Matrix {
   }
 
   bool quantized() const { return format != Format::kDense; }
+  bool has_factor() const { return factors[0] != 1 || factors[1] != 1; }
+  MOE_INLINE float factor(int64_t row) const { return factors[2 * row >= rows]; }
+  MOE_INLINE Floats factors_from(int64_t row) const {
+    return lane_numbers() < lanes_for(std::max<int64_t>(rows / 2 - row, 0)) ? splat(factors[0]) : splat(factors[1]);
+  }
   int64_t depth() const { return sums_down_columns ? rows : columns; }
   int64_t element_bits() const { return has_nibbles(format) ? 4 : 8 * bytes_of(data.dtype); }
   // The bytes that `count` neighbours in a contiguous row take.
@@ -124,8 +131,11 @@ struct Matrix {
         const Words bits = bytes << 23;
         return Floats(((bytes + 1) & 0xFE) == 0 ? bits | 0x400000 : bits);
       }
+      case Format::kNvfp4:
+        return Floats(Fp8::step<0>(bytes, Floats{})) * Fp8::kUnit;
       case Format::kDense:
       case Format::kFp8:
+      case Format::kInt8:
         break;  // They have neither.
     }
     __builtin_unreachable();

@@ -107,11 +107,15 @@ struct Bf16Packer : WordPacker<Bf16> {
   }
 };
 
-// For one row, int4 is quicker to decode in registers than through fp16.
+// int8 is quicker to decode in registers than through fp16, and for one row so is int4.
 template <class Codes, int kRows>
-using PackerFor = std::conditional_t<std::is_same_v<Codes, Bf16>, Bf16Packer,
-                                     std::conditional_t<std::is_base_of_v<NibbleDecoder<Int4>, Codes> && kRows == 1,
-                                                        WordPacker<Codes>, Fp16Packer<Codes>>>;
+constexpr bool kDecodesInRegisters =
+    std::is_same_v<Codes, Int8> || (std::is_base_of_v<NibbleDecoder<Int4>, Codes> && kRows == 1);
+
+template <class Codes, int kRows>
+using PackerFor =
+    std::conditional_t<std::is_same_v<Codes, Bf16>, Bf16Packer,
+                       std::conditional_t<kDecodesInRegisters<Codes, kRows>, WordPacker<Codes>, Fp16Packer<Codes>>>;
 #else
 template <class Codes, int kRows>
 using PackerFor = WordPacker<Codes>;

@@ -121,11 +121,11 @@ void copy_whole_steps(const char* from, int64_t stride, int64_t steps, Words* pa
   }
 }
 
-// A panel from a dense matrix that is summed down its columns.
+// A panel from a matrix that is summed down its columns. Only dense ones are quick.
 template <class Math>
 void gather_down_columns(const Matrix& matrix, Range columns, Range depth, Words* panel, Prefetcher& prefetcher) {
   int64_t step = 0;
-  if (matrix.data.has_contiguous_rows() && columns.size() == kTileColumns) {
+  if (!matrix.quantized() && matrix.data.has_contiguous_rows() && columns.size() == kTileColumns) {
     step = depth.size() / Math::kValues;
     with_float_dtype(matrix.data.dtype, [&](auto dtype) {
       copy_whole_steps<Math, dtype>(matrix.data.at(depth.begin, columns.begin), matrix.data.row_stride, step, panel,

@@ -60,7 +60,7 @@ class PanelGemm {
 
   void run() {
     std::fill_n(ones_, kTileVectors, splat(1));
-    if (matrix_.quantized() && matrix_.sums_down_columns) return run_dealt();
+    if (can_deal(matrix_)) return run_dealt();
     if (!can_read_words<Math>(matrix_)) return run_gathered();
     if (matrix_.quantized()) {
       return with_code_decoder_for<Math>(matrix_.format, matrix_.zeros.data, [&](auto codes) { run_quantized(codes); });
@@ -216,6 +216,13 @@ void pack_through_panels(Workspace& space, const Strip& strip) {
   }
 }
 
+void apply_factor(const Strip& strip, int rows, Sums sums) {
+  for (int64_t column = 0; column < strip.columns.size(); column += kLanes) {
+    const Floats factors = strip.matrix.factors_from(strip.columns.begin + column);
+    for (int row = 0; row < rows; row++) store(sums.row(row) + column, load<Floats>(sums.row(row) + column) * factors);
+  }
+}
+
 Workspace& workspace_at(Words* memory) { return *reinterpret_cast<Workspace*>(memory); }
 
 }  // namespace
@@ -232,7 +239,7 @@ bool Product::prefers_wide_strips(const Matrix& matrix, int rows) const {
 }
 
 void Product::reset(int64_t rows, const Matrix& matrix) {
-  rows_ = static_cast<int>(rows), depth_ = matrix.depth(), matrix_ = matrix;
+  rows_ = static_cast<int>(rows), matrix_ = matrix;
   integer_bits_ = integer_bits(dtype_, matrix);
   tiny_input_.reset();
 }
@@ -248,9 +255,10 @@ void Product::pack_inputs() {
 void Product::pack_row(int row, Line values, Line upcoming) {
   with_math(dtype_, [&](auto math) {
     constexpr int64_t kBlockDepth = kBlockSteps * math.kValues;
+    const int64_t depth = matrix_.depth();
     uint32_t* to = workspace_at(workspace_).packed_input(0, rows_) + row * kBlockSteps;
-    for (int64_t first = 0; first < depth_; first += kBlockDepth, to += rows_ * kBlockSteps) {
-      const int64_t count = std::min(kBlockDepth, depth_ - first);
+    for (int64_t first = 0; first < depth; first += kBlockDepth, to += rows_ * kBlockSteps) {
+      const int64_t count = std::min(kBlockDepth, depth - first);
       // Rows lie far apart, and streaming the weights has pushed them out of the cache.
       for (int64_t byte = 0; upcoming.stride == 1 && byte < count * bytes_of(dtype_); byte += kCacheLine) {
         __builtin_prefetch(upcoming.at(first) + byte, 0, 2);
@@ -280,7 +288,8 @@ void Product::multiply(const Strip& strip, const Strip* next, Sums sums) {
       PanelGemm<Math>(space, rows_, strip, next, sums).run();
     }
     if (!integer_bits_ && !scales_partial_sums<Math>(strip.matrix)) return;
-    if (!tiny_input_) tiny_input_ = has_tiny_input(inputs_, rows_, depth_);
+    if (strip.matrix.has_factor()) apply_factor(strip, rows_, sums);
+    if (!tiny_input_) tiny_input_ = has_tiny_input(inputs_, rows_, matrix_.depth());
     mend_extremes(inputs_, rows_, *tiny_input_, strip, sums);
   });
 }

@@ -55,7 +55,6 @@ class Product {
   DType dtype_;
   Words* workspace_;
   int rows_ = 0;
-  int64_t depth_ = 0;
   Matrix matrix_;
   int integer_bits_ = 0;            // 0 for float arithmetic.
   std::optional<bool> tiny_input_;  // Found when quantised weights first ask.

@@ -10,7 +10,7 @@ namespace moe::cpu {
 namespace {
 
 static_assert(kTileVectors == 4, "a lane holds four codes");
-constexpr int kNarrowestNibbleGroup = 32;
+constexpr int kNvfp4Group = 16, kNarrowestIntegerGroup = 32;
 
 // The scale of each of `columns`, from one row of the grid. `to` has room to round them up to whole vectors.
 void spread_scales(const Matrix& matrix, int64_t scale_row, Range columns, float* to) {
@@ -118,6 +118,21 @@ struct TwoGroups {
   }
 };
 
+// A tile starts where a group of NVFP4 does.
+template <int64_t kGroupStride>
+struct Nvfp4Groups {
+  static constexpr bool kFolded = true;
+
+  MOE_INLINE Floats pick(const float* values, int64_t row, int) const {
+    Floats picked = splat(values[row]);
+    MOE_UNROLL
+    for (int group = 1; group < kTileColumns / kNvfp4Group; group++) {
+      picked = lane_numbers() * kTileVectors < group * kNvfp4Group ? picked : splat(values[row + group * kGroupStride]);
+    }
+    return picked;
+  }
+};
+
 struct ManyGroups {
   static constexpr bool kFolded = false;
   int64_t row_stride;
@@ -163,8 +178,8 @@ void fill_dealt(const TileCodes& codes, Groups groups, Words* panel, Prefetcher&
 }
 
 // Multiplies so few rows that their sums fit the registers beside the decoding, and no panel is needed.
-template <class Math, class Codes, int kRows>
-void stream_dealt(const TileCodes& codes, const DepthBlock& block, Prefetcher& prefetcher) {
+template <class Math, class Codes, int kRows, class Groups>
+void stream_dealt(const TileCodes& codes, Groups groups, const DepthBlock& block, Prefetcher& prefetcher) {
   const uint32_t* const rows = block.rows;
   Floats sums[kRows * kTileVectors] = {};
   const auto multiply = [&](int64_t step, const Words* operands) __attribute__((always_inline)) {
@@ -174,7 +189,7 @@ void stream_dealt(const TileCodes& codes, const DepthBlock& block, Prefetcher& p
       sums[i] = Math::step(input, operands[i % kTileVectors], sums[i]);
     }
   };
-  for_dealt_steps<Math, Codes>(codes, OneGroup{}, prefetcher, multiply);
+  for_dealt_steps<Math, Codes>(codes, groups, prefetcher, multiply);
   MOE_UNROLL
   for (int i = 0; i < kRows * kTileVectors; i++) {
     float* const total = block.sums + i / kTileVectors * block.sums_stride + i % kTileVectors * kLanes;
@@ -220,7 +235,8 @@ bool DealtPanels<Math>::stream_or_fill(Range tile, Range depth, const DepthBlock
   }
 
   const Range groups{tile.begin / matrix_.block_columns, ceil_div(tile.end, matrix_.block_columns)};
-  if (groups.size() > 2 || !gather(groups, depth)) {  // Only FP8 comes here.
+  const bool is_nvfp4 = matrix_.format == Format::kNvfp4;
+  if ((groups.size() > 2 && !is_nvfp4) || !gather(groups, depth)) {  // Only FP8 comes here.
     float* const scales = reinterpret_cast<float*>(space_.spare);
     codes.scales = codes.zeros = scales;
     fill_dealt<Math, Fp8>(codes, deal_scales(matrix_, tile, depth, scales), space_.panel, prefetcher);
@@ -229,19 +245,24 @@ bool DealtPanels<Math>::stream_or_fill(Range tile, Range depth, const DepthBlock
   const int64_t place = (groups.begin - gathered_groups_.begin) * kBlockDepth + depth.begin - gathered_row_;
   codes.scales = reinterpret_cast<float*>(space_.groups.scales) + place;
   codes.zeros = reinterpret_cast<float*>(space_.groups.zeros) + place;
-  const bool streams = groups.size() == 1 && rows_ <= kMostDealtRows;
+  const bool streams = (groups.size() == 1 || is_nvfp4) && rows_ <= kMostDealtRows;
+  const auto run = [&](auto decoder, auto scales) {
+    using Codes = decltype(decoder);
+    if (!streams) return fill_dealt<Math, Codes>(codes, scales, space_.panel, prefetcher);
+    unrolled<kMostDealtRows>([&](auto index) {
+      if (rows_ == index + 1) stream_dealt<Math, Codes, index + 1>(codes, scales, block, prefetcher);
+    });
+  };
   with_code_decoder(matrix_.format, matrix_.zeros.data, [&](auto decoder) {
     using Codes = decltype(decoder);
-    if (streams) {
-      return unrolled<kMostDealtRows>([&](auto index) {
-        if (rows_ == index + 1) stream_dealt<Math, Codes, index + 1>(codes, block, prefetcher);
-      });
+    if constexpr (std::is_same_v<Codes, Fp4> && kTileColumns > kNvfp4Group) {
+      if (is_nvfp4) return run(decoder, Nvfp4Groups<kBlockDepth>{});
     }
-    if constexpr (Codes::kSteps == 4 || kTileColumns > kNarrowestNibbleGroup) {
+    if constexpr (std::is_same_v<Codes, Fp8> || kTileColumns > kNarrowestIntegerGroup) {
       const TwoGroups<kBlockDepth> two{static_cast<int32_t>((groups.end - 1) * matrix_.block_columns - tile.begin)};
       if (groups.size() == 2) return fill_dealt<Math, Codes>(codes, two, space_.panel, prefetcher);
     }
-    fill_dealt<Math, Codes>(codes, OneGroup{}, space_.panel, prefetcher);
+    run(decoder, OneGroup{});
   });
   return streams;
 }
@@ -255,6 +276,9 @@ bool DealtPanels<Math>::gather(Range groups, Range depth) {
   space_.groups.gather(matrix_, {first_row, std::min(first_row + kBlockDepth, matrix_.rows)}, gathered_groups_,
                        kBlockDepth / kLanes, 1);
   float* const scales = reinterpret_cast<float*>(space_.groups.scales);
+  for (int64_t place = 0; matrix_.has_factor() && place < gathered_groups_.size() * kBlockDepth; place += kLanes) {
+    store(scales + place, load<Floats>(scales + place) * matrix_.factors_from(first_row + place % kBlockDepth));
+  }
   return folded_ = matrix_.format != Format::kFp8 || fold_unit(scales, gathered_groups_.size() * kBlockDepth);
 }
 

@@ -1,6 +1,8 @@
 // Panels of quantised weights whose scales change within a segment. They are scaled here, and then summed as dense.
 #pragma once
 
+#include <cmath>
+
 #include "gemm/microkernel.h"
 #include "gemm/product.h"
 #include "gemm/workspace.h"
@@ -10,6 +12,12 @@ namespace moe::cpu {
 // For codes that are summed along their rows, in groups of an odd width. Only FP8 has those.
 template <class Math>
 void scale_along_rows(const Matrix& matrix, Range tile, Range depth, Workspace& space, Prefetcher& prefetcher);
+
+// Whether `DealtPanels` serves. It folds NVFP4's factor into the scales, so that product must be a normal number.
+inline bool can_deal(const Matrix& matrix) {
+  const auto folds = [](float factor) { return std::abs(factor) >= 0x1p-116f && std::abs(factor) <= 0x1p118f; };
+  return matrix.quantized() && matrix.sums_down_columns && folds(matrix.factors[0]) && folds(matrix.factors[1]);
+}
 
 // For codes that are summed down their columns, as in backward.
 //
@@ -30,7 +38,8 @@ class DealtPanels {
  private:
   static constexpr int64_t kBlockDepth = kBlockSteps * Math::kValues;
 
-  // Makes sure that `space_.groups` holds these, times the decoder's unit. Returns false if that overflows.
+  // Makes sure that `space_.groups` holds these, times the decoder's unit and any factor. Returns false if that
+  // overflows.
   bool gather(Range groups, Range depth);
 
   const Strip& strip_;

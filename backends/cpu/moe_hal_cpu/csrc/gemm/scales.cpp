@@ -83,6 +83,9 @@ struct ScalePacker {
     if (grid.dtype == DType::kFloat32) return as_floats<Plain>();
     if (grid.dtype == DType::kBfloat16) return as_floats<Bf16>();
     if (grid.dtype == DType::kFloat16) return as_floats<Fp16>();
+    if (matrix.format == Format::kNvfp4) {
+      return as_words<4>([](Words word, auto step) { return Floats(Fp8::step<step>(word, Floats{})) * Fp8::kUnit; });
+    }
     as_words<4>([&](Words word, auto step) { return matrix.widen_bytes(word >> 8 * step & 0xFF); });
   }
 };

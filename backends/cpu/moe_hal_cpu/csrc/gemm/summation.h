@@ -9,6 +9,8 @@
 //     for each step:  partial = Math::step(input, weight, partial)
 //     total = add_partial(total, partial, scale)
 //
+// NVFP4's factor then multiplies the total.
+//
 // A segment's length depends on the weights and the instruction set alone: never on the number of rows, the kernel or
 // the thread. So a token's result has the same bits in any batch. gemm/extremes.h mends the sums that leave
 // fp32's range before they are scaled.

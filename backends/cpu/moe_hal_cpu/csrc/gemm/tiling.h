@@ -15,7 +15,7 @@
 //   stream_codes.h        a few rows, times quantised weights
 //   stream_transposed.h   a few rows, times dense weights that are contiguous along the output
 //
-// scaled_panels.h serves weights whose scales change within a segment, and integer/ most products with 4-bit codes.
+// scaled_panels.h serves weights whose scales change within a segment, and integer/ most with 4-bit or int8 codes.
 #pragma once
 
 #include "simd/line.h"

@@ -35,9 +35,9 @@ int64_t spin_bytes(int64_t rounds) {
   return spin<Words>(rounds, 4, [](Words sum, Words a, Words) { return Words(dot_step(DotSums(sum), sum, a)); });
 }
 
-// The step of `ManyRowShorts`: Winograd's, or one for each byte plane.
+// The step for many rows of 16 bits: Winograd's, or one for each byte plane.
 int64_t spin_shorts(int64_t rounds) {
-#ifdef MOE_HAS_SHORT_DOTS
+#ifdef MOE_PREFERS_WINOGRAD
   return spin<Words>(rounds, 4, [](Words sum, Words a, Words b) {
     const UnsignedShorts values = UnsignedShorts(sum);
     return sum + dot_shorts(Words(values + UnsignedShorts(a)), Words(values + UnsignedShorts(b)));

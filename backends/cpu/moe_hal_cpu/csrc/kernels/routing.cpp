@@ -26,8 +26,6 @@ MOE_INLINE Ints keys_of(Floats values) {
   return values == values ? flip_negatives(Ints(values + 0.0f)) : Ints{} + INT32_MAX;
 }
 
-MOE_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
-
 // Far below 0 softplus is exp, which underflows long before its root does. There the root is softplus(x / 2).
 MOE_INLINE Floats root_of_softplus(Floats x) {
   constexpr float kTail = -80.0f;

@@ -1,13 +1,16 @@
 // What integer arithmetic needs from an instruction set:
 //
 //   DotSums                          a running sum for each 32-bit lane, which wraps around
-//   dot_step(sums, codes, inputs)    adds each lane's four products of a code, below 32, and a signed byte
+//   dot_step(sums, codes, inputs)    adds each lane's four products of a code and a signed byte
 //   dot_input(word)                  the same four signed bytes for every lane, as `inputs`
 //   dot_total<factor>(sums)          each lane's sum, times `factor`
 //   look_up_nibbles(table, nibbles)  table[nibble] in each byte
 //   load_quads(from, stride, words)  four words of each of kLanes rows; lane i comes from row i
 //
-// With kNarrowDots, a lane's sum is kept as two 16-bit halves, each with two of a step's products.
+// A code is an unsigned byte, or with kSignedDots a signed one. With kNarrowDots it is below 32, since a lane's sum is
+// kept as two 16-bit halves, each with two of a step's products. Those sets multiply larger codes in 16 bits:
+//
+//   dot_shorts(a, b)                 in each lane, the sum of two products of signed 16-bit values
 #pragma once
 
 #include "simd/vector.h"
@@ -36,6 +39,7 @@ MOE_INLINE Ints dot_total(DotSums sums) {
   return Ints(sums * kFactor);
 }
 #else
+#define MOE_HAS_NARROW_DOTS
 constexpr bool kNarrowDots = true;
 using DotSums = UnsignedShorts;
 
@@ -51,9 +55,13 @@ MOE_INLINE Ints dot_total(DotSums sums) {
 }
 
 #ifndef __AVX512F__
-#define MOE_HAS_SHORT_DOTS
+#define MOE_PREFERS_WINOGRAD
 #endif
 #else
+MOE_INLINE Words dot_shorts(Words a, Words b) {
+  return Words((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) + Words((Ints(a) >> 16) * (Ints(b) >> 16));
+}
+
 MOE_INLINE DotSums dot_step(DotSums sums, Words codes, Words inputs) {
   const DotSums even = DotSums(Shorts(DotSums(inputs) << 8) >> 8), odd = DotSums(Shorts(inputs) >> 8);
   return sums + (DotSums(codes) & 0xFF) * even + (DotSums(codes) >> 8) * odd;
@@ -67,6 +75,8 @@ MOE_INLINE Ints dot_total(DotSums sums) {
 #endif
 
 #ifdef __ARM_FEATURE_DOTPROD
+constexpr bool kSignedDots = true;
+
 struct FirstLane {
   Words words;
 };
@@ -76,6 +86,8 @@ MOE_INLINE DotSums dot_step(DotSums sums, Words codes, FirstLane input) {
   return Words(vdotq_laneq_s32(Ints(sums), int8x16_t(codes), int8x16_t(input.words), 0));
 }
 #else
+constexpr bool kSignedDots = false;
+
 MOE_INLINE Words dot_input(const uint32_t* word) { return Words{} + *word; }
 #endif
 
@@ -93,7 +105,7 @@ MOE_INLINE Words look_up_nibbles(const uint8_t (&table)[16], Words nibbles) {
 #endif
 }
 
-MOE_INLINE void load_quads(const char* from, int64_t stride, Words (&words)[4]) {
+MOE_INLINE void load_quads(const char* from, int64_t stride, Words* words) {
 #ifdef __AVX2__
   decltype(load_every_fourth(from, stride)) rows[4];
   MOE_UNROLL

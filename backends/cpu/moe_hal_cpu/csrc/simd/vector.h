@@ -67,6 +67,8 @@ MOE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values
 
 MOE_INLINE Floats absolute(Floats values) { return Floats(Words(values) & 0x7FFFFFFF); }
 
+MOE_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
 MOE_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);

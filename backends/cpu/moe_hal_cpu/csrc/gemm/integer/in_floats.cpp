@@ -24,42 +24,47 @@ struct SpanValues {
     }
   }
 
-  // weight(i) is a vector of unscaled weights. There are four sums, so that none waits long for the last.
+  // Adds the span's product to the totals. weight(i) is a vector of unscaled weights. Each half has two sums, so that
+  // none waits long for the last.
   template <class Weight>
-  MOE_INLINE Floats times(Weight weight) const {
+  MOE_INLINE void add_product(Weight weight, const GroupScales& groups, Places places, Totals& totals) const {
     Floats sums[4] = {};
-    unrolled<kSpanDepth>(
-        [&](auto i) __attribute__((always_inline)) { sums[i % 4] = fma(splat(values[i]), weight(i), sums[i % 4]); });
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    unrolled<kSpanDepth>([&](auto turn) __attribute__((always_inline)) {
+      constexpr int kHalf = turn / 2 % 2, i = kHalf * kSpanDepth / 2 + turn / 4 * 2 + turn % 2;
+      sums[turn % 4] = fma(splat(values[i]), weight(std::integral_constant<int, i>{}), sums[turn % 4]);
+    });
+    const Floats first = (sums[0] + sums[1]) * groups.scales[places.first];
+    const Floats sum = fma(sums[2] + sums[3], groups.scales[places.second], first);
+    totals.value += sum, totals.slack += absolute(sum);
   }
 };
 
 // Calls body(weight), where weight(i) decodes place i of one span of a vector of weight rows.
 template <class Body>
 MOE_INLINE void with_span_weights(const Matrix& matrix, int64_t column, int64_t span, Floats zero, Body body) {
-  Words raw[4];
-  load_span(matrix, column, span, raw);
   with_code_decoder(matrix.format, matrix.zeros.data, [&](auto codes) __attribute__((always_inline)) {
     using Codes = decltype(codes);
-    if constexpr (Codes::kSteps == 8) {
-      body([&](auto i)
-               __attribute__((always_inline)) { return Floats(Codes::template step<i % 8>(raw[i / 8], zero)); });
-    } else {
+    if constexpr (std::is_same_v<Codes, Fp8>) {
       std::abort();
+    } else {
+      const auto words = SpanWords<kSpanDepth / Codes::kSteps>::anywhere(matrix, column, span);
+      body([&](auto i) __attribute__((always_inline)) {
+        return Floats(Codes::template step<i % Codes::kSteps>(words.raw[i / Codes::kSteps], zero));
+      });
     }
   });
 }
 
-// Calls body(span, place) in rising depth, where `place` is that of the span's scale and zero point in `groups`.
+// Calls body(span, places) in rising depth.
 template <class Body>
 MOE_INLINE void for_spans(const Matrix& matrix, Range columns, GroupScales& groups, Body body) {
-  const int64_t spans = ceil_div(matrix.columns, kSpanDepth), count = ceil_div(matrix.columns, matrix.block_columns);
-  const int shift = group_shift(matrix);
+  const int64_t total = ceil_div(matrix.columns, kSpanDepth), count = ceil_div(matrix.columns, matrix.block_columns);
+  const SpanGroups span_groups(matrix);
   for (int64_t first = 0; first < count; first += kBatchGroups) {
-    const Range batch{first, std::min(first + kBatchGroups, count)};
-    groups.gather(matrix, columns, batch, 1, 1);
-    for (int64_t span = first << shift; span < std::min(batch.end << shift, spans); span++) {
-      body(span, (span >> shift) - first);
+    const Range batch{first, std::min(first + kBatchGroups, count)}, spans = span_groups.spans_of(batch);
+    gather_for_spans(matrix, columns, batch, 1, groups);
+    for (int64_t span = spans.begin; span < std::min(spans.end, total); span++) {
+      body(span, Places(span_groups.of(span) - first, span_groups.of(span, 1) - first));
     }
   }
 }
@@ -67,55 +72,42 @@ MOE_INLINE void for_spans(const Matrix& matrix, Range columns, GroupScales& grou
 }  // namespace
 
 void add_span_in_floats(const Matrix& matrix, int64_t column, int vectors, int64_t span, Line input,
-                        const GroupScales& groups, int64_t place, Totals* totals) {
+                        const GroupScales& groups, Places places, Totals* totals) {
   const SpanValues values(input, span, matrix.columns);
-  for (int v = 0; v < vectors; v++) {
-    with_span_weights(matrix, column + v * kLanes, span, groups.zeros[place + v], [&](auto weight) {
-      const Floats sum = values.times(weight);
-      totals[v].value = fma(sum, groups.scales[place + v], totals[v].value);
-      totals[v].slack += absolute(sum * groups.scales[place + v]);
-    });
+  for (int v = 0; v < vectors; v++, places.first++, places.second++) {
+    with_span_weights(matrix, column + v * kLanes, span, groups.zeros[places.first],
+                      [&](auto weight) { values.add_product(weight, groups, places, totals[v]); });
   }
 }
 
 void multiply_in_floats(const Matrix& matrix, Range columns, const Line* inputs, int rows, GroupScales& groups,
-                        Floats* results) {
-  if (rows == 1) {
-    Totals totals = {};
-    for_spans(matrix, columns, groups, [&](int64_t span, int64_t place) {
-      add_span_in_floats(matrix, columns.begin, 1, span, *inputs, groups, place, &totals);
-    });
-    *results = totals.value;
-    return;
-  }
-  std::fill_n(results, rows, Floats{});
-  for_spans(matrix, columns, groups, [&](int64_t span, int64_t place) {
+                        Totals* results) {
+  std::fill_n(results, rows, Totals{});
+  for_spans(matrix, columns, groups, [&](int64_t span, Places places) {
+    if (rows == 1) return add_span_in_floats(matrix, columns.begin, 1, span, *inputs, groups, places, results);
     Floats weights[kSpanDepth];
-    with_span_weights(matrix, columns.begin, span, groups.zeros[place], [&](auto weight) {
+    with_span_weights(matrix, columns.begin, span, groups.zeros[places.first], [&](auto weight) {
       unrolled<kSpanDepth>([&](auto i) __attribute__((always_inline)) { weights[i] = weight(i); });
     });
     for (int row = 0; row < rows; row++) {
-      const Floats sum = SpanValues(inputs[row], span, matrix.columns).times([&](int i) { return weights[i]; });
-      results[row] = fma(sum, groups.scales[place], results[row]);
+      const SpanValues values(inputs[row], span, matrix.columns);
+      values.add_product([&](int i) { return weights[i]; }, groups, places, results[row]);
     }
   });
 }
 
 Ints find_zero_rows(const Matrix& matrix, Range columns, GroupScales& groups) {
   // The padding of a short last span would not read as zero.
-  if (matrix.columns % kSpanDepth) return Ints{};
-  const bool is_fp4 = matrix.format == Format::kMxfp4;
-  Words zero = Words{} + (is_fp4 ? 0u : Int4Bytes::kOffset), differences = {};
-  for_spans(matrix, columns, groups, [&](int64_t span, int64_t place) {
-    if (matrix.zeros.data) {
-      zero = Words(__builtin_convertvector(groups.zeros[place], Ints));
-      differences |= zero >> 4;
-    }
-    Words raw[4];
-    load_span(matrix, columns.begin, span, raw);
-    for (const Words& word : raw) differences |= word ^ zero * 0x11111111u;
+  if (matrix.format == Format::kInt4 && matrix.columns % kSpanDepth) return Ints{};
+  Words found = {};
+  with_code_bytes(matrix.format, [&](auto codes) {
+    for_spans(matrix, columns, groups, [&](int64_t span, Places places) {
+      const Floats zero = matrix.zeros.data ? groups.zeros[places.first] : splat(codes.kOffset);
+      const auto words = SpanWords<decltype(codes)::kSpanWords>::anywhere(matrix, columns.begin, span);
+      for (const Words& word : words.raw) found |= codes.nonzero(word, Words(__builtin_convertvector(zero, Ints)));
+    });
   });
-  return (differences & (is_fp4 ? 0x77777777u : ~0u)) == 0;  // FP4 has a negative zero too.
+  return found == 0;
 }
 
 }  // namespace moe::cpu

@@ -19,8 +19,6 @@ constexpr float tolerance(DType dtype) { return dtype == DType::kBfloat16 ? 0x1p
 // ordinary weights, each gives two or three times as much slack.
 constexpr float kLossBudget = 0.2f;
 
-MOE_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
-
 // Reads up to kLanes spans, and gives each one a lane.
 MOE_INLINE void read_spans(Line from, int64_t count, Floats (&values)[kSpanDepth]) {
   Floats line[kSpanDepth];
@@ -63,8 +61,22 @@ struct RowSummary {
   }
 };
 
+// What rounding needs to know of a format's codes (codes.h).
+struct CodeTraits {
+  int offset, reach;
+  float unit;
+  uint8_t depths[kSpanDepth];
+
+  template <class Codes>
+  static constexpr CodeTraits of() {
+    CodeTraits traits{Codes::kOffset, Codes::kReach, Codes::kUnit, {}};
+    for (int i = 0; i < kSpanDepth; i++) traits.depths[i] = Codes::depth_of(i / 4, i % 4);
+    return traits;
+  }
+};
+
 template <class Encoding>
-MOE_INLINE void round_spans(const Floats (&values)[kSpanDepth], float loss_factor, int offset, float unit,
+MOE_INLINE void round_spans(const Floats (&values)[kSpanDepth], float loss_factor, const CodeTraits& codes,
                             SpanFields fields, RowSummary& summary) {
   Ints top = {};
   Words least = summary.least;
@@ -82,15 +94,15 @@ MOE_INLINE void round_spans(const Floats (&values)[kSpanDepth], float loss_facto
   Floats lost[2] = {};
 #pragma GCC unroll 8
   for (int i = 0; i < kSpanDepth; i++) {
-    const Floats rounded = fma(values[i], inverse, splat(kRounder));
+    const Floats value = values[codes.depths[i]], rounded = fma(value, inverse, splat(kRounder));
     integers[i] = Words(rounded);
     sum += integers[i];
-    if (Encoding::kBits == 16) lost[i % 2] += absolute(fma(kRounder - rounded, quantum, values[i]));
+    if (Encoding::kBits == 16) lost[i % 2] += absolute(fma(kRounder - rounded, quantum, value));
   }
-  Encoding::encode(integers, offset, fields);
+  Encoding::encode(integers, codes.offset, fields);
   sum -= kSpanDepth * Words(splat(kRounder));
   fields.set(kSum, to_floats(Ints(over_segment<Encoding::kSpans>(sum, [](Words a, Words b) { return a + b; }))));
-  fields.set(kScale, quantum * unit);
+  fields.set(kScale, quantum * codes.unit);
   const Floats loss = finite ? (lost[0] + lost[1]) * loss_factor : splat(INFINITY);
   fields.set(kLoss, loss);
   summary.losses += loss;
@@ -119,39 +131,39 @@ int mark_wide_spans(const RoundedRows& rows, int row, float budget) {
   return count;
 }
 
-}  // namespace
-
+// `upcoming` is prefetched.
 template <class Encoding>
-bool round_row(const RoundedRows& to, int row, Line values, Line upcoming, const Matrix& matrix) {
-  int offset, reach;
-  float unit;
-  with_code_bytes(matrix.format, [&](auto codes) { offset = codes.kOffset, reach = codes.kReach, unit = codes.kUnit; });
-  const float loss_factor = reach * unit / tolerance(values.dtype);
-
+__attribute__((noinline)) bool round_row(const RoundedRows& to, int row, Line values, Line upcoming, int64_t depth,
+                                         const CodeTraits& codes) {
+  const float largest_code = codes.reach * codes.unit, loss_factor = largest_code / tolerance(values.dtype);
   RowSummary summary;
-  for (int64_t first = 0; first < matrix.columns; first += kVectorDepth) {
-    const int64_t count = std::min<int64_t>(kVectorDepth, matrix.columns - first);
+  for (int64_t first = 0; first < depth; first += kVectorDepth) {
+    const int64_t count = std::min<int64_t>(kVectorDepth, depth - first);
     for (int64_t byte = 0; upcoming.stride == 1 && byte < count * bytes_of(values.dtype); byte += kCacheLine) {
       __builtin_prefetch(upcoming.at(first) + byte, 0, 2);
     }
     Floats spans[kSpanDepth];
     read_spans(values.from(first), count, spans);
-    round_spans<Encoding>(spans, loss_factor, offset, unit, {to.at(row, first / kSpanDepth)}, summary);
+    round_spans<Encoding>(spans, loss_factor, codes, {to.at(row, first / kSpanDepth)}, summary);
   }
-  const float lost = sum_lanes(summary.losses), budget = lost > 0 ? summary.budget() * reach * unit : 0;
+  const float lost = sum_lanes(summary.losses), budget = lost > 0 ? summary.budget() * largest_code : 0;
   to.wide_counts[row] = lost <= budget && std::isfinite(lost) ? 0 : mark_wide_spans(to, row, budget);
   return any_lane(summary.least < Words(splat(kLeastSafeInput)) - 1);
 }
 
-template bool round_row<BytePlanes<1>>(const RoundedRows&, int, Line, Line, const Matrix&);
-template bool round_row<LongBytes>(const RoundedRows&, int, Line, Line, const Matrix&);
-template bool round_row<BytePlanes<2>>(const RoundedRows&, int, Line, Line, const Matrix&);
-#ifdef MOE_HAS_SHORT_DOTS
-template bool round_row<WinogradShorts>(const RoundedRows&, int, Line, Line, const Matrix&);
-#elif defined(__ARM_FEATURE_MATMUL_INT8)
-template bool round_row<MatrixTiles<BytePlanes<1>>>(const RoundedRows&, int, Line, Line, const Matrix&);
-template bool round_row<MatrixTiles<LongBytes>>(const RoundedRows&, int, Line, Line, const Matrix&);
-template bool round_row<MatrixTiles<BytePlanes<2>>>(const RoundedRows&, int, Line, Line, const Matrix&);
-#endif
+}  // namespace
+
+bool round_rows(const RoundedRows& to, const Line* inputs, int bits, const Matrix& matrix) {
+  bool tiny = false;
+  with_encodings(bits, matrix, [&](auto codes, auto encodings) {
+    using Few = typename decltype(encodings)::Few;
+    static constexpr CodeTraits kTraits = CodeTraits::of<decltype(codes)>();
+    const auto round = to.rows <= Few::kStreamedRows ? round_row<Few> : round_row<typename decltype(encodings)::Many>;
+    for (int row = 0; row < to.rows; row++) {
+      tiny |= round(to, row, inputs[row], inputs[std::min(row + 1, to.rows - 1)], matrix.columns, kTraits);
+    }
+  });
+  return tiny;
+}
 
 }  // namespace moe::cpu

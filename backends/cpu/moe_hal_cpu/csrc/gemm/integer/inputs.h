@@ -16,7 +16,7 @@
 // sums from the start, and multiplied in floats.
 #pragma once
 
-#include "gemm/integer/encodings.h"
+#include "gemm/integer/choice.h"
 
 namespace moe::cpu {
 
@@ -35,8 +35,7 @@ struct RoundedRows {
   }
 };
 
-// Packs one row for these weights. `upcoming` is prefetched. Returns what `has_tiny_input` would.
-template <class Encoding>
-bool round_row(const RoundedRows& to, int row, Line values, Line upcoming, const Matrix& matrix);
+// Packs `to.rows` rows for these weights. Returns what `has_tiny_input` would.
+bool round_rows(const RoundedRows& to, const Line* inputs, int bits, const Matrix& matrix);
 
 }  // namespace moe::cpu

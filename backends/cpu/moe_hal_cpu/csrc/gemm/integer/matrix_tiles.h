@@ -36,11 +36,11 @@ struct MatrixTiles : Planes {
 
   // Two steps of four columns become two steps of the first two columns, and then of the last two.
   template <class Codes>
-  MOE_INLINE static void prepare(const SpanCodes<Codes>& codes, Words* operands) {
+  MOE_INLINE static void prepare(const Words* raw, Words* operands) {
     MOE_UNROLL
     for (int step = 0; step < kSpanSteps; step += 2) {
-      operands[step * kTileVectors] = vzip1q_u32(codes.step(step), codes.step(step + 1));
-      operands[(step + 1) * kTileVectors] = vzip2q_u32(codes.step(step), codes.step(step + 1));
+      operands[step * kTileVectors] = vzip1q_u32(Codes::bytes(raw, step), Codes::bytes(raw, step + 1));
+      operands[(step + 1) * kTileVectors] = vzip2q_u32(Codes::bytes(raw, step), Codes::bytes(raw, step + 1));
     }
   }
 
@@ -56,20 +56,21 @@ struct MatrixTiles : Planes {
       return vcombine_u32(half(2 * pair), half(std::min(2 * pair + 1, kLines - 1)));
     }
 
-    MOE_INLINE explicit Tile(Inputs inputs) {
+    MOE_INLINE Tile(Inputs inputs, int part) {
       MOE_UNROLL
       for (int pair = 0; pair < kPairs; pair++) {
-        const Words start =
-            for_pair(pair, [&](int line) { return vld1_dup_u32(inputs.at(line / kPlanes, kStart + line % kPlanes)); });
+        const Words start = for_pair(pair, [&](int line) {
+          return vld1_dup_u32(inputs.at(line / kPlanes, kStart + part * kPlanes + line % kPlanes));
+        });
         MOE_UNROLL
         for (int i = 0; i < 2 * kWidth; i++) sums[pair][i] = Ints(start);
       }
     }
 
     template <class Operand>
-    MOE_INLINE void add(Inputs inputs, Operand operand) {
+    MOE_INLINE void add(Inputs inputs, int part, Operand operand) {
       MOE_UNROLL
-      for (int step = 0; step < kSpanSteps; step += 2) {
+      for (int step = part * Planes::kPartSteps; step < (part + 1) * Planes::kPartSteps; step += 2) {
         int8x16_t lines[kPairs];
         MOE_UNROLL
         for (int pair = 0; pair < kPairs; pair++) {

@@ -14,11 +14,13 @@ constexpr int kPanelSpans = 8;
 struct SpanRun {
   const RoundedRows& rows;
   const GroupScales& groups;
-  int group_shift;
+  SpanGroups span_groups;
   Range spans;
 
   // The place of a span's scale and zero point, for the tile's first vector.
-  MOE_INLINE int64_t group_of(uint64_t span) const { return (span >> group_shift) % kBatchGroups * kTileVectors; }
+  MOE_INLINE int64_t group_of(uint64_t span, int half = 0) const {
+    return span_groups.of(span, half) % kBatchGroups * kTileVectors;
+  }
 };
 
 // Scales a segment's sums, and adds them to the totals. `group` is the place of the first vector's scale.
@@ -46,12 +48,56 @@ MOE_INLINE void add_segment(const Tile& tile, typename Encoding::Inputs inputs, 
   }
 }
 
+// The same for a span in two parts. `first` has the first part's scaled sums, and `group` is the place of its scale.
+template <class Encoding, int kRows, int kVectors, class Tile>
+MOE_INLINE void add_parts(const Floats (&first)[kRows][kVectors], const Tile& second, typename Encoding::Inputs inputs,
+                          const GroupScales& groups, int64_t group, Totals* totals) {
+  MOE_UNROLL
+  for (int v = 0; v < kVectors; v++) {
+    const Floats scale = groups.scales[group + kTileVectors + v];
+    const Floats reach = Floats(larger(Ints(absolute(groups.scales[group + v])), Ints(absolute(scale))));
+    MOE_UNROLL
+    for (int row = 0; row < kRows; row++) {
+      Totals& total = totals[row * kTileVectors + v];
+      const Floats sum = fma(to_floats(second.total(row, v)), scale, first[row][v]), unit = inputs.number(row, kScale);
+      total.value = fma(sum, unit, total.value);
+      if (Encoding::kBits == 8) continue;
+      total.slack = fma(absolute(sum), unit, fma(-inputs.number(row, kLoss), reach, total.slack));
+    }
+  }
+}
+
+// Adds one segment to the totals. operands_of(i) gives the `operand` of its i-th span, as a tile takes it.
+template <class Encoding, bool kZeros, int kRows, int kVectors, class OperandsOf>
+MOE_INLINE void multiply_segment(typename Encoding::Inputs inputs, OperandsOf operands_of, const GroupScales& groups,
+                                 int64_t group, Totals* totals) {
+  using Tile = typename Encoding::template Tile<kRows, kVectors>;
+  Tile tile(inputs, 0);
+  if constexpr (Encoding::kParts == 1) {
+    MOE_UNROLL
+    for (int i = 0; i < Encoding::kSpans; i++) tile.add({inputs.first + i}, 0, operands_of(i));
+    add_segment<Encoding, kZeros, kRows, kVectors>(tile, inputs, groups, group, totals);
+  } else {
+    const auto operand = operands_of(0);
+    tile.add(inputs, 0, operand);
+    Floats first[kRows][kVectors];
+    MOE_UNROLL
+    for (int i = 0; i < kRows * kVectors; i++) {
+      const int row = i / kVectors, v = i % kVectors;
+      first[row][v] = Floats(opaque(Words(to_floats(tile.total(row, v)) * groups.scales[group + v])));
+    }
+    Tile second(inputs, 1);
+    second.add(inputs, 1, operand);
+    add_parts<Encoding>(first, second, inputs, groups, group, totals);
+  }
+}
+
 // Prefetches the next tile in address order, at the pace at which this one is read.
 struct StreamPrefetcher {
   const char *codes, *scales, *zeros;
   int64_t scale_step, zero_step;  // Bytes for each span of one vector.
 
-  template <bool kZeros>
+  template <int kSpanBytes, bool kZeros>
   MOE_INLINE void fetch_span(int vectors) {
     MOE_UNROLL
     for (int byte = 0; byte < vectors * kLanes * kSpanBytes; byte += kCacheLine) __builtin_prefetch(codes + byte);
@@ -66,25 +112,26 @@ struct StreamPrefetcher {
 template <class Encoding, class Codes, bool kZeros, int kRows>
 void stream_tile(const SpanRun run, const char* weights, int64_t stride, Totals* tile_totals,
                  StreamPrefetcher& shared) {
-  // Where the sums are few, two vectors share each broadcast.
-  constexpr int kVectors = kRows * Encoding::kBits <= kRegisters ? 2 : 1;
+  using Span = SpanWords<Codes::kSpanWords>;
+  // Where the sums and the codes leave registers free, two vectors share each broadcast.
+  constexpr int kVectors = kRows * Encoding::kBits <= kRegisters && 4 * Codes::kSpanWords <= kRegisters ? 2 : 1;
   StreamPrefetcher prefetcher = shared;
   for (int first = 0; first < kTileVectors; first += kVectors, weights += kVectors * kLanes * stride) {
     Totals* const totals = tile_totals + first;
-    const char* from = weights + run.spans.begin * kSpanBytes;
+    const char* from = weights + run.spans.begin * Span::kBytes;
     typename Encoding::Inputs inputs{run.rows.at(0, run.spans.begin)};
     for (uint64_t span = run.spans.begin; span < static_cast<uint64_t>(run.spans.end);) {
-      typename Encoding::template Tile<kRows, kVectors> tile(inputs);
-      MOE_UNROLL
-      for (int i = 0; i < Encoding::kSpans; i++, from += kSpanBytes) {
-        prefetcher.fetch_span<kZeros>(kVectors);
-        SpanCodes<Codes> codes[kVectors];
+      Span codes[kVectors];
+      const auto load_span = [&](int) __attribute__((always_inline)) {
+        prefetcher.fetch_span<Span::kBytes, kZeros>(kVectors);
         MOE_UNROLL
-        for (int v = 0; v < kVectors; v++) load_quads(from + v * kLanes * stride, stride, codes[v].raw);
-        tile.add({inputs.first + i},
-                 [&](int step, int v) __attribute__((always_inline)) { return codes[v].step(step); });
-      }
-      add_segment<Encoding, kZeros, kRows, kVectors>(tile, inputs, run.groups, run.group_of(span) + first, totals);
+        for (int v = 0; v < kVectors; v++) codes[v].load(from + v * kLanes * stride, stride);
+        from += Span::kBytes;
+        return [&](int index, int v)
+                   __attribute__((always_inline)) { return Encoding::template operand<Codes>(codes[v].raw, index); };
+      };
+      multiply_segment<Encoding, kZeros, kRows, kVectors>(inputs, load_span, run.groups, run.group_of(span) + first,
+                                                          totals);
       span += Encoding::kSpans, inputs.first += Encoding::kSpans;
       if (span % kBlockSpans == 0) inputs.first += kRows * inputs.kRowWords - kBlockSpans;
     }
@@ -92,9 +139,11 @@ void stream_tile(const SpanRun run, const char* weights, int64_t stride, Totals*
   shared = prefetcher;
 }
 
-// Decodes up to kPanelSpans spans of the tile that starts at weight row `column`.
+// Decodes up to kPanelSpans spans of the tile that starts at weight row `column`, in whole segments.
 template <class Encoding, class Codes>
 void prepare_panel(const Matrix& matrix, int64_t column, Range spans, Words* panel, Prefetcher& prefetcher) {
+  using Span = SpanWords<Codes::kSpanWords>;
+  spans.end = round_up(spans.end, Encoding::kSpans);
   const bool whole = column + kTileColumns <= matrix.rows && spans.end * kSpanDepth <= matrix.columns;
   const int64_t stride = matrix.data.row_stride;
   for (int v = 0; v < kTileVectors; v++, column += kLanes) {
@@ -102,33 +151,31 @@ void prepare_panel(const Matrix& matrix, int64_t column, Range spans, Words* pan
     Words* operands = panel + v;
     for (int64_t span = spans.begin; span < spans.end; span++, operands += Encoding::kOperands * kTileVectors) {
       prefetcher.tick();
-      SpanCodes<Codes> codes;
+      Span codes;
       if (__builtin_expect(whole, 1)) {
-        load_quads(weights + span * kSpanBytes, stride, codes.raw);
+        codes.load(weights + span * Span::kBytes, stride);
       } else {
-        Words padded[4];
-        load_span(matrix, column, span, padded);
-        std::copy_n(padded, 4, codes.raw);
+        codes = Span::anywhere(matrix, column, span);
       }
-      Encoding::prepare(codes, operands);
+      Encoding::template prepare<Codes>(codes.raw, operands);
     }
   }
 }
 
-// kRows rows from `first_row` times a panel. Where a last segment is short, the panel's leftovers meet zero inputs.
+// kRows rows from `first_row` times a panel.
 template <class Encoding, bool kZeros, int kRows>
 void multiply_panel(const SpanRun run, const Words* operands, int first_row, Totals* tile_totals) {
+  constexpr int kSpanVectors = Encoding::kOperands * kTileVectors;
   Totals* const totals = tile_totals + first_row * kTileVectors;
   typename Encoding::Inputs inputs{run.rows.at(first_row, run.spans.begin)};
   for (int64_t span = run.spans.begin, end = run.spans.end; span < end; span += Encoding::kSpans) {
-    typename Encoding::template Tile<kRows, kTileVectors> tile(inputs);
-    MOE_UNROLL
-    for (int i = 0; i < Encoding::kSpans; i++, operands += Encoding::kOperands * kTileVectors) {
-      tile.add({inputs.first + i},
-               [&](int step, int v) __attribute__((always_inline)) { return operands[step * kTileVectors + v]; });
-    }
-    add_segment<Encoding, kZeros, kRows, kTileVectors>(tile, inputs, run.groups, run.group_of(span), totals);
-    inputs.first += Encoding::kSpans;
+    const auto operands_of = [&](int i) __attribute__((always_inline)) {
+      return [from = operands + i * kSpanVectors](int index, int v)
+                 __attribute__((always_inline)) { return from[index * kTileVectors + v]; };
+    };
+    multiply_segment<Encoding, kZeros, kRows, kTileVectors>(inputs, operands_of, run.groups, run.group_of(span),
+                                                            totals);
+    inputs.first += Encoding::kSpans, operands += Encoding::kSpans * kSpanVectors;
   }
 }
 

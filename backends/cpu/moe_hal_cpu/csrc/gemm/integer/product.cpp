@@ -9,7 +9,7 @@ namespace moe::cpu {
 namespace {
 
 struct IntegerWorkspace {
-  Words panel[kPanelSpans * ForManyRows<BytePlanes<2>>::kOperands * kTileVectors];
+  Words panel[kPanelSpans * kMostOperands * kTileVectors];
   GroupScales groups;
   alignas(kCacheLine) int32_t wide_counts[kMostBlockRows];
 
@@ -17,11 +17,53 @@ struct IntegerWorkspace {
   Totals* totals() { return reinterpret_cast<Totals*>(this + 1); }
 };
 
-template <class Encoding>
-RoundedRows rounded_rows(const IntegerProduct& product, const Matrix& matrix) {
+// The microkernels for one product.
+struct Kernels {
+  static constexpr int kMostPanelRows = 6;
+
+  int row_words, panel_rows;
+  void (*stream)(SpanRun, const char*, int64_t, Totals*, StreamPrefetcher&) = nullptr;  // For whole tiles, if any.
+  void (*prepare)(const Matrix&, int64_t, Range, Words*, Prefetcher&);
+  void (*multiply[kMostPanelRows])(SpanRun, const Words*, int, Totals*);
+
+  Kernels(const IntegerProduct& product, const Matrix& matrix) {
+    with_encodings(product.bits, matrix, [&](auto codes, auto encodings) {
+      using Codes = decltype(codes);
+      if constexpr (std::is_same_v<Codes, Int4Bytes>) {
+        if (matrix.zeros.data) return choose<Codes, decltype(encodings), true>(product.count, matrix);
+      }
+      choose<Codes, decltype(encodings), false>(product.count, matrix);
+    });
+  }
+
+ private:
+  template <class Codes, class Both, bool kZeros>
+  void choose(int rows, const Matrix& matrix) {
+    using Few = typename Both::Few;
+    using Many = typename Both::Many;
+    if (rows > Few::kStreamedRows) return use_panels<Many, Codes, kZeros, Many::kRows>();
+    // Rows that would be streamed need a panel only for a ragged or gapped tile.
+    use_panels<Few, Codes, kZeros, std::is_same_v<Few, Many> ? Few::kRows : 1>();
+    if (matrix.columns % (Few::kSpans * kSpanDepth) || matrix.data.row_stride != matrix.bytes_for(matrix.columns))
+      return;
+    unrolled<Few::kStreamedRows>([&](auto index) {
+      if (rows == index + 1) stream = stream_tile<Few, Codes, kZeros, index + 1>;
+    });
+  }
+
+  template <class Encoding, class Codes, bool kZeros, int kRows>
+  void use_panels() {
+    static_assert(kRows <= kMostPanelRows && Encoding::kOperands <= kMostOperands);
+    row_words = Encoding::Inputs::kRowWords, panel_rows = kRows;
+    prepare = prepare_panel<Encoding, Codes>;
+    unrolled<kRows>([&](auto index) { multiply[index] = multiply_panel<Encoding, kZeros, index + 1>; });
+  }
+};
+
+RoundedRows rounded_rows(const IntegerProduct& product, const Matrix& matrix, const Kernels& kernels) {
   auto& space = *reinterpret_cast<IntegerWorkspace*>(product.workspace);
   return {reinterpret_cast<uint32_t*>(space.totals() + product.count * kTileVectors), space.wide_counts, product.count,
-          Encoding::Inputs::kRowWords, ceil_div(matrix.columns, kSpanDepth)};
+          kernels.row_words, ceil_div(matrix.columns, kSpanDepth)};
 }
 
 // Makes one vector of columns again in floats, wherever the slack is negative. Rows' totals are kTileVectors apart.
@@ -45,32 +87,25 @@ void redo_unproved(const Matrix& matrix, Range columns, const Line* inputs, int 
       if (any_lane(unproved(row))) numbers[count] = row, lines[count++] = inputs[row];
     }
     if (count == 0) return;
-    Floats exact[kMostRows];
+    Totals exact[kMostRows];
     multiply_in_floats(matrix, columns, lines, count, groups, exact);
-    for (int i = 0; i < count; i++) store(sums.row(numbers[i]), unproved(numbers[i]) ? exact[i] : value(numbers[i]));
+    for (int i = 0; i < count; i++)
+      store(sums.row(numbers[i]), unproved(numbers[i]) ? exact[i].value : value(numbers[i]));
   }
 }
 
 // One call of IntegerProduct::multiply.
-template <class Encoding>
 class IntegerGemm {
  public:
   IntegerGemm(const IntegerProduct& product, const Matrix& matrix)
       : space_(*reinterpret_cast<IntegerWorkspace*>(product.workspace)),
         inputs_(product.inputs),
         matrix_(matrix),
-        rows_(rounded_rows<Encoding>(product, matrix)),
-        group_shift_(group_shift(matrix)),
-        groups_(ceil_div(matrix.columns, matrix.block_columns)) {
-    with_code_bytes(matrix.format, [&](auto codes) {
-      using Codes = decltype(codes);
-      prepare_ = prepare_panel<Encoding, Codes>;
-      if constexpr (std::is_same_v<Codes, Int4Bytes>) {
-        if (matrix.zeros.data) return choose_kernels<Codes, true>();
-      }
-      choose_kernels<Codes, false>();
-    });
-  }
+        bits_(product.bits),
+        kernels_(product, matrix),
+        rows_(rounded_rows(product, matrix, kernels_)),
+        span_groups_(matrix),
+        groups_(ceil_div(matrix.columns, matrix.block_columns)) {}
 
   void run(const Strip& strip, const Strip* next, Sums sums) {
     for (int64_t column = strip.columns.begin; column < strip.columns.end; column += kTileColumns) {
@@ -85,26 +120,8 @@ class IntegerGemm {
   }
 
  private:
-  using Planes = BytePlanes<Encoding::kBits / 8, Encoding::kSpans>;
-  static constexpr bool kStreams = std::is_same_v<Encoding, Planes>;
-  static constexpr int kMostStreamed = most_streamed_rows(Encoding::kBits);
-  // Rows that would be streamed need a panel only for a ragged or gapped tile.
-  static constexpr int kPanelRows = std::is_same_v<Encoding, ForManyRows<Planes>> ? Encoding::kRows : 1;
-
-  template <class Codes, bool kZeros>
-  void choose_kernels() {
-    unrolled<kPanelRows>([&](auto index) { multiply_[index] = multiply_panel<Encoding, kZeros, index + 1>; });
-    const bool gapless =
-        matrix_.columns % (Encoding::kSpans * kSpanDepth) == 0 && matrix_.data.row_stride == matrix_.columns / 2;
-    if constexpr (kStreams) {
-      unrolled<kMostStreamed>([&](auto index) {
-        if (gapless && rows_.rows == index + 1) stream_ = stream_tile<Encoding, Codes, kZeros, index + 1>;
-      });
-    }
-  }
-
   void multiply_tile(Range tile, const Matrix& next, int64_t next_column) {
-    const bool streams = stream_ && tile.size() == kTileColumns;
+    const bool streams = kernels_.stream && tile.size() == kTileColumns;
     StreamPrefetcher ahead{};
     Prefetcher prefetcher;
     if (streams) {
@@ -115,13 +132,11 @@ class IntegerGemm {
     std::fill_n(space_.totals(), rows_.rows * kTileVectors, Totals{});
     for (int64_t first = 0; first < groups_; first += kBatchGroups) {
       const Range batch{first, std::min(first + kBatchGroups, groups_)};
-      space_.groups.gather(matrix_, tile, batch, kTileVectors, 1);
-      const SpanRun run{rows_,
-                        space_.groups,
-                        group_shift_,
-                        {first << group_shift_, std::min(batch.end << group_shift_, rows_.spans)}};
+      gather_for_spans(matrix_, tile, batch, kTileVectors, space_.groups);
+      const Range spans = span_groups_.spans_of(batch);
+      const SpanRun run{rows_, space_.groups, span_groups_, {spans.begin, std::min(spans.end, rows_.spans)}};
       if (streams) {
-        stream_(run, matrix_.data.at(tile.begin, 0), matrix_.data.row_stride, space_.totals(), ahead);
+        kernels_.stream(run, matrix_.data.at(tile.begin, 0), matrix_.data.row_stride, space_.totals(), ahead);
       } else {
         multiply_panels(tile, run, prefetcher);
       }
@@ -144,20 +159,21 @@ class IntegerGemm {
       if (!grid->data || !grid->has_contiguous_rows()) continue;
       prefetcher.add(grid->at(column, 0), groups_ * grid->column_stride, count, grid->row_stride);
     }
-    prefetcher.add(next.data.at(column, 0), next.columns / 2, count, next.data.row_stride);
-    prefetcher.pace(rows_.spans * kTileVectors + ceil_div(rows_.spans, kPanelSpans) * ceil_div(rows_.rows, kPanelRows));
+    prefetcher.add(next.data.at(column, 0), next.bytes_for(next.columns), count, next.data.row_stride);
+    prefetcher.pace(rows_.spans * kTileVectors +
+                    ceil_div(rows_.spans, kPanelSpans) * ceil_div(rows_.rows, kernels_.panel_rows));
   }
 
   void multiply_panels(Range tile, const SpanRun& batch, Prefetcher& prefetcher) {
     for (int64_t first = batch.spans.begin; first < batch.spans.end; first += kPanelSpans) {
-      const SpanRun run{rows_, space_.groups, group_shift_, {first, std::min(first + kPanelSpans, batch.spans.end)}};
-      prepare_(matrix_, tile.begin, run.spans, space_.panel, prefetcher);
+      const SpanRun run{rows_, space_.groups, span_groups_, {first, std::min(first + kPanelSpans, batch.spans.end)}};
+      kernels_.prepare(matrix_, tile.begin, run.spans, space_.panel, prefetcher);
       for (int row = 0, count; row < rows_.rows; row += count) {
         // The last two tiles share their rows, since a low tile loads more for each product.
         const int left = rows_.rows - row;
-        count = left <= kPanelRows ? left : std::min((left + 1) / 2, kPanelRows);
+        count = left <= kernels_.panel_rows ? left : std::min((left + 1) / 2, kernels_.panel_rows);
         prefetcher.tick();
-        multiply_[count - 1](run, space_.panel, row, space_.totals());
+        kernels_.multiply[count - 1](run, space_.panel, row, space_.totals());
       }
     }
   }
@@ -168,7 +184,8 @@ class IntegerGemm {
         const int64_t span = *rows_.at(row, index, kWide);
         if (span < run.spans.begin || span >= run.spans.end) continue;
         add_span_in_floats(matrix_, tile.begin, static_cast<int>(ceil_div(tile.size(), kLanes)), span, inputs_[row],
-                           space_.groups, run.group_of(span), space_.totals() + row * kTileVectors);
+                           space_.groups, {run.group_of(span), run.group_of(span, 1)},
+                           space_.totals() + row * kTileVectors);
       }
     }
   }
@@ -183,7 +200,7 @@ class IntegerGemm {
         unproved |= ~(totals[v].slack >= 0);
       }
     }
-    if (Encoding::kBits == 8 || !any_lane(unproved)) return;
+    if (bits_ == 8 || !any_lane(unproved)) return;
     for (int64_t first = 0; first < tile.size(); first += kLanes) {
       const Range columns{tile.begin + first, std::min(tile.begin + first + kLanes, tile.end)};
       redo_unproved(matrix_, columns, inputs_, rows_.rows, space_.totals() + first / kLanes, space_.groups,
@@ -194,12 +211,11 @@ class IntegerGemm {
   IntegerWorkspace& space_;
   const Line* const inputs_;
   const Matrix& matrix_;
+  const int bits_;
+  const Kernels kernels_;
   const RoundedRows rows_;
-  const int group_shift_;
+  const SpanGroups span_groups_;
   const int64_t groups_;
-  void (*stream_)(SpanRun, const char*, int64_t, Totals*, StreamPrefetcher&) = nullptr;
-  void (*prepare_)(const Matrix&, int64_t, Range, Words*, Prefetcher&);
-  void (*multiply_[kPanelRows])(SpanRun, const Words*, int, Totals*);
 };
 
 }  // namespace
@@ -210,20 +226,11 @@ int64_t IntegerProduct::workspace_size(int64_t rows, int64_t depth) {
 }
 
 bool IntegerProduct::pack(const Matrix& matrix) const {
-  bool tiny = false;
-  with_encoding(bits, count, matrix, [&](auto encoding) {
-    using Encoding = decltype(encoding);
-    const RoundedRows rounded = rounded_rows<Encoding>(*this, matrix);
-    for (int row = 0; row < count; row++) {
-      tiny |= round_row<Encoding>(rounded, row, inputs[row], inputs[std::min(row + 1, count - 1)], matrix);
-    }
-  });
-  return tiny;
+  return round_rows(rounded_rows(*this, matrix, Kernels(*this, matrix)), inputs, bits, matrix);
 }
 
 void IntegerProduct::multiply(const Strip& strip, const Strip* next, Sums sums) const {
-  with_encoding(bits, count, strip.matrix,
-                [&](auto encoding) { IntegerGemm<decltype(encoding)>(*this, strip.matrix).run(strip, next, sums); });
+  IntegerGemm(*this, strip.matrix).run(strip, next, sums);
 }
 
 }  // namespace moe::cpu

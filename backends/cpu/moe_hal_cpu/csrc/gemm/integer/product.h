@@ -7,7 +7,7 @@ namespace moe::cpu {
 
 // How many bits input rows of this type are rounded to for these weights, or 0 if they stay floats.
 inline int integer_bits(DType rows, const Matrix& matrix) {
-  if (!has_nibbles(matrix.format) || matrix.sums_down_columns) return 0;
+  if (!matrix.quantized() || matrix.format == Format::kFp8 || matrix.sums_down_columns) return 0;
   if (matrix.quantize_activations) return 8;
   // A longer group has more codes near zero, which leave too many of fp16's results unproved (inputs.h).
   constexpr int64_t kLongestFp16Group = 128;
