@@ -11,6 +11,7 @@
 // kept as two 16-bit halves, each with two of a step's products. Those sets multiply larger codes in 16 bits:
 //
 //   dot_shorts(a, b)                 in each lane, the sum of two products of signed 16-bit values
+//   signed_even_bytes(words)         the low byte of each 16 bits, with its sign extended
 #pragma once
 
 #include "simd/vector.h"
@@ -54,16 +55,21 @@ MOE_INLINE Ints dot_total(DotSums sums) {
   return Ints(dot_shorts(Words(sums), Words{} + kFactor * 0x00010001u));
 }
 
+// One instruction, where shifts would take two.
+MOE_INLINE Words signed_even_bytes(Words bytes) { return dot_bytes(Words{} + 0x00010001, bytes); }
+
 #ifndef __AVX512F__
 #define MOE_PREFERS_WINOGRAD
 #endif
 #else
+MOE_INLINE Words signed_even_bytes(Words bytes) { return Words(Shorts(DotSums(bytes) << 8) >> 8); }
+
 MOE_INLINE Words dot_shorts(Words a, Words b) {
   return Words((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) + Words((Ints(a) >> 16) * (Ints(b) >> 16));
 }
 
 MOE_INLINE DotSums dot_step(DotSums sums, Words codes, Words inputs) {
-  const DotSums even = DotSums(Shorts(DotSums(inputs) << 8) >> 8), odd = DotSums(Shorts(inputs) >> 8);
+  const DotSums even = DotSums(signed_even_bytes(inputs)), odd = DotSums(Shorts(inputs) >> 8);
   return sums + (DotSums(codes) & 0xFF) * even + (DotSums(codes) >> 8) * odd;
 }
 

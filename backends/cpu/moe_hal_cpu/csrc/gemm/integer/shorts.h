@@ -21,22 +21,15 @@ struct PlainShorts {
   using Inputs = SpanInputs<kWords>;
 
   MOE_INLINE static void encode(const Words (&integers)[kSpanDepth], int, SpanFields fields) {
-    Words start = {};
 #pragma GCC unroll 2
-    for (int step = 0; step < kSpanSteps; step++) {
-      const Words even = pair_of_integers(integers, step, 0);
-      fields.set(kInputs + 2 * step, even);
-      fields.set(kInputs + 2 * step + 1, pair_of_integers(integers, step, 1));
-      start -= dot_shorts(even, Words{} + 0x00800080);
-    }
-    fields.set(kStart, over_segment<kSpans>(start, [](Words a, Words b) { return a + b; }));
+    for (int word = 0; word < kWords; word++)
+      fields.set(kInputs + word, pair_of_integers(integers, word / 2, word % 2));
   }
 
-  // An even byte takes an offset of 128. Extending its sign would take two shifts, for which few pipes serve.
   template <class Codes>
   MOE_INLINE static Words operand(const Words* raw, int index) {
     const Words bytes = Codes::bytes(raw, index / 2);
-    return index % 2 ? Words(Shorts(bytes) >> 8) : (bytes ^ 0x00800080) & 0x00FF00FF;
+    return index % 2 ? Words(Shorts(bytes) >> 8) : signed_even_bytes(bytes);
   }
 
   template <class Codes>
@@ -47,12 +40,9 @@ struct PlainShorts {
 
   template <int kHeight, int kWidth>
   struct Tile {
-    Words sums[kHeight][kWidth];
+    Words sums[kHeight][kWidth] = {};
 
-    MOE_INLINE Tile(Inputs inputs, int) {
-      MOE_UNROLL
-      for (int i = 0; i < kHeight * kWidth; i++) sums[i / kWidth][i % kWidth] = inputs.word(i / kWidth, kStart);
-    }
+    MOE_INLINE Tile(Inputs, int) {}
 
     template <class Operand>
     MOE_INLINE void add(Inputs inputs, int, Operand operand) {
@@ -113,7 +103,7 @@ struct WinogradShorts {
     for (int step = 0; step < kSpanSteps; step++) {
       // A multiplication takes the odd bytes, since on Zen 1 shifts and stores wait for one pipe. Only int8 has signs.
       const Words bytes = Codes::bytes(raw, step), odd = dot_bytes(Words{} + 0x01000100, bytes);
-      const Words even = Codes::kOffset ? bytes & 0x00FF00FF : dot_bytes(Words{} + 0x00010001, bytes);
+      const Words even = Codes::kOffset ? bytes & 0x00FF00FF : signed_even_bytes(bytes);
       operands[2 * step * kTileVectors] = even, operands[(2 * step + 1) * kTileVectors] = odd;
       shared[step / kPartSteps] = opaque(shared[step / kPartSteps] - dot_shorts(even, odd));
     }
