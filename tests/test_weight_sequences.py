@@ -29,6 +29,8 @@ RECIPES = [
     {"format": "int4"},
     {"format": "int4", "zero_points": True},
     {"format": "mxfp4"},
+    {"format": "int8"},
+    {"format": "nvfp4"},
 ]
 # It fits the first weight's rows, and not the second's.
 MISFIT = {"format": "int4", "group_size": 64}

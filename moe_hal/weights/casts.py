@@ -16,5 +16,5 @@ def undo_cast(cast: Tensor, uncast: Tensor | None, *, by_element: bool) -> Tenso
     uncast = uncast.to(cast.device)
     unchanged = uncast.to(cast.dtype) == cast
     if by_element or torch.compiler.is_compiling():
-        return torch.where(unchanged if by_element else unchanged.all(), uncast, cast)
+        return torch.where(unchanged if by_element else unchanged.all(), uncast, cast.to(uncast.dtype))
     return uncast if unchanged.all() else cast

@@ -9,6 +9,7 @@ import pytest
 
 from moe_hal.backend.discovery import plugins
 from moe_hal.conformance.kit.inputs import FLOAT_DTYPES, dtype_name
+from moe_hal.weights.formats import FORMATS
 
 BUILT_IN = [plugin for plugin in plugins() if plugin.built_in]
 
@@ -33,5 +34,5 @@ def test_backend_conforms(plugin, tmp_path):
     report = json.loads(path.read_text())
     assert report["backend"]["ran_on"] == ("hardware" if emulator is None else "emulated")
     assert report["counts"]["failed"] == report["counts"]["stand-in"] == 0
-    for row in ("grouped_gemm", "grouped_gemm fp8", "grouped_gemm int4", "grouped_gemm mxfp4", "grouped_weight_grad"):
+    for row in ("grouped_gemm", *(f"grouped_gemm {format}" for format in FORMATS[1:]), "grouped_weight_grad"):
         assert [report["kernels"][row][dtype_name(dtype)]["status"] for dtype in FLOAT_DTYPES] == ["pass"] * 3

@@ -30,6 +30,8 @@ RECIPES = {
     "int4": lambda experts: experts.quantize("int4"),
     "int4-zero-points": lambda experts: experts.quantize("int4", zero_points=True),
     "mxfp4": lambda experts: experts.quantize("mxfp4"),
+    "int8": lambda experts: experts.quantize("int8"),
+    "nvfp4": lambda experts: experts.quantize("nvfp4"),
 }
 X = torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
 

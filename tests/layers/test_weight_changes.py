@@ -45,6 +45,7 @@ FORMS = {
     "int4 with zeros": lambda w: quantize(w, "int4", zero_points=True),
     "int4 with fp32 scales": int4_with_fp32_scales,
     "mxfp4": lambda w: quantize(w, "mxfp4"),
+    "nvfp4": lambda w: quantize(w, "nvfp4"),
     "fp8 in 32s": fp8_in_blocks(32),
     "fp8 in 48s": fp8_in_blocks(48),
 }
@@ -310,7 +311,7 @@ def test_an_optimiser_that_holds_the_old_floats_refuses_to_step(way):
 def test_a_distributed_checkpoint_of_another_form_is_refused_before_it_is_read(saved, held, tmp_path):
     dcp.save({"model": layer(saved, 1).state_dict()}, checkpoint_id=tmp_path / "dcp")
     module = layer(held)
-    with pytest.raises(dcp.CheckpointException, match=r"w13\.(scale|zeros) is .* in the checkpoint"):
+    with pytest.raises(dcp.CheckpointException, match=r"w13\.(scale|zeros|factor) is .* in the checkpoint"):
         dcp.load({"model": module.state_dict()}, checkpoint_id=tmp_path / "dcp")
     assert_holds(module, layer(held).state_dict())
     dcp_to_torch_save(tmp_path / "dcp", tmp_path / "whole.pt")

@@ -239,7 +239,7 @@ def test_a_cast_of_the_buffers_is_undone(cast, then):
 
 @pytest.mark.parametrize("cast", ["in place", "by assignment"])
 @pytest.mark.parametrize("then", ["run", "compile", "copy", "save", "move"])
-@pytest.mark.parametrize("format", ["fp8", "int4"])
+@pytest.mark.parametrize("format", ["fp8", "int4", "nvfp4"])
 def test_a_cast_of_the_scales_is_undone(cast, then, format):
     layer, x = MoE(32, 32, E, K), torch.randn(3, 32)
     layer.experts.w2.data *= 1e-4  # Scales that fp16 cannot hold.
@@ -249,7 +249,8 @@ def test_a_cast_of_the_scales_is_undone(cast, then, format):
         if buffer.is_floating_point() and cast == "in place":
             buffer.data = buffer.half()
         elif buffer.is_floating_point():
-            layer.get_submodule(name.removesuffix(".scale")).scale = buffer.half()
+            owner, _, part = name.rpartition(".")
+            setattr(layer.get_submodule(owner), part, buffer.half())
     if then == "compile":
         torch.compiler.reset()
         layer.compile(fullgraph=True, backend="eager")

@@ -98,7 +98,7 @@ def test_fp8_codes_in_place_of_a_dense_weight(example):
         exported(moe_hal.grouped_gemm, x, w13, offsets)(x, w13.to(torch.float8_e4m3fn), offsets)
 
 
-@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4", "int8", "nvfp4"])
 @pytest.mark.parametrize("place", [0, 1])
 def test_codes_or_scales_of_another_type(format, place):
     weight, rows, offsets = moe_hal.quantize(torch.randn(2, 8, 64), format), torch.randn(3, 64), torch.tensor([1, 3])
@@ -107,6 +107,6 @@ def test_codes_or_scales_of_another_type(format, place):
         lambda rows, offsets, *parts: moe_hal.grouped_gemm(rows, type(weight)(*parts), offsets), rows, offsets, *parts
     )
     assert torch.equal(program(rows, offsets, *parts), moe_hal.grouped_gemm(rows, weight, offsets))
-    parts[place] = torch.zeros(parts[place].shape, dtype=torch.int8)
+    parts[place] = torch.zeros(parts[place].shape, dtype=torch.int16)
     with pytest.raises(TypeError, match="must be a tensor of"):
         program(rows, offsets, *parts)

@@ -84,7 +84,7 @@ def test_a_tensor_that_is_updated_replaced_moved_or_laid_out_afresh(name):
     assert_right(**arguments)
 
 
-@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4", "int8", "nvfp4"])
 def test_codes_and_scales_that_change_under_a_layer(format):
     layer, x = moe_hal.MoE(H, WIDTH, E, 2), torch.randn(3, H)
     layer.experts.quantize(format)

@@ -104,7 +104,7 @@ def test_views_of_a_storage_that_is_freed():
         moe_hal.grouped_gemm(given["x"], weight, given["offsets"])
 
 
-@pytest.mark.parametrize("format", [None, "fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", [None, "fp8", "int4", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("training", [False, True])
 def test_each_tensor_of_a_layer(format, training):
     def build():

@@ -1,5 +1,7 @@
 """What each rank holds: its memory, quantised weights and checkpoints."""
 
+import dataclasses
+
 import pytest
 import torch
 from parallel_checks import PLANS, H, make_layer, sharded_copy, whole_state
@@ -39,6 +41,9 @@ FORMS = {
     "int4": lambda w: quantize(w, "int4", zero_points=True),
     "int4 by row": lambda w: quantize(w, "int4", group_size=-1),
     "mxfp4": lambda w: quantize(w, "mxfp4"),
+    "int8": lambda w: quantize(w, "int8", group_size=32),
+    "nvfp4": lambda w: quantize(w, "nvfp4"),
+    "nvfp4 by halves": lambda w: dataclasses.replace(quantize(w, "nvfp4"), factor=(1 + torch.rand(len(w), 2)) / 2**14),
 }
 BACK_TO_FLOATS = {
     "dequantize": lambda layer, floats: layer.experts.dequantize(),
@@ -95,6 +100,10 @@ def test_quantised_experts_give_the_same_output_and_input_gradient(plan, form):
     for activation in ("silu", INTERLEAVED, "relu2"):
         plain, x = quantized_layer(form, activation=activation), torch.randn(9, 32, requires_grad=True)
         fresh = sharded_copy(make_layer(5, hidden=32, width=160, expert_bias=True, activation=activation), plan)
+        if (form, plan) == ("nvfp4 by halves", "width") and activation != "silu":
+            with pytest.raises(ValueError, match="not gate and up"):
+                fresh.load_state_dict(plain.state_dict())
+            continue
         fresh.load_state_dict(plain.state_dict())
         expected = plain(x)
         for layer in (sharded_copy(plain, plan), fresh):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moe_hal import Fp8Weight, Int4Weight, Mxfp4Weight
+from moe_hal import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Nvfp4Weight
 
 
 def fp8_ones(*shape):
@@ -62,6 +62,12 @@ def test_moves_but_is_never_cast():
         (lambda: Int4Weight(uint8(1, 2, 16), torch.ones(1, 2, 1, device="meta")), "scale is on meta"),
         (lambda: Mxfp4Weight(uint8(1, 2, 24), uint8(1, 2, 1)), "multiple of 32"),
         (lambda: Mxfp4Weight(uint8(1, 2, 16), torch.ones(1, 2, 1)), "torch.uint8"),
+        (lambda: Int8Weight(uint8(1, 2, 64), torch.ones(1, 2, 1)), "torch.int8, but is torch.uint8"),
+        (lambda: Int8Weight(uint8(1, 2, 64).char(), torch.ones(1, 2, 4)), r"\[1, 2, 2\] or \[1, 2, 1\]"),
+        (lambda: Nvfp4Weight(uint8(1, 2, 12), fp8_ones(1, 2, 1), torch.ones(1)), "multiple of 16"),
+        (lambda: Nvfp4Weight(uint8(1, 2, 8), uint8(1, 2, 1), torch.ones(1)), "float8_e4m3fn"),
+        (lambda: Nvfp4Weight(uint8(1, 3, 8), fp8_ones(1, 3, 1), torch.ones(1, 2)), r"factor must have shape \[1\],"),
+        (lambda: Nvfp4Weight(uint8(1, 2, 8), fp8_ones(1, 2, 1), 1.0), "factor must be a tensor of torch.float32"),
     ],
 )
 def test_errors_list_the_accepted_forms(build, message):

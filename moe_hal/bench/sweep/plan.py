@@ -131,7 +131,7 @@ def _unusual(usual: Storage, group_sizes: Sequence[int], layer: Layer) -> list[S
         groups = [usual_storage("int4", size) for size in group_sizes]
         return [*groups[1:], *(replace(storage, zero_points=True) for storage in groups), transposed]
     if usual.format == "int8":
-        return [*(replace(usual, block=(1, size)) for size in group_sizes), transposed]
+        return [*(replace(usual, block=(1, size)) for size in group_sizes if size != ALL), transposed]
     # FP4 is always stored by output row, and gpt-oss's dense weights are transposed already.
     return [transposed] if usual.format == "dense" and not layer.gpt_oss else []
 

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the builds' hos
 
 # The chosen set meets a larger suite in tests/conformance, and this one under the sanitizers.
 TO_RUN = [name for name in builds.NAMES if name != instruction_sets.chosen()]
-# Plain NEON takes a minute, and has no code that neon_dot or x86's portable build lacks.
-if os.environ.get("MOE_HAL_CPU_ALL_BUILDS") != "1":
-    TO_RUN.remove("neon")
+# Each takes a minute or two, and these only combine code that the others have.
+COMBINATIONS = () if os.environ.get("MOE_HAL_CPU_ALL_BUILDS") == "1" else ("neon", "neon_dot", "avx512_vnni")
+TO_RUN = [name for name in TO_RUN if name not in COMBINATIONS]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_a_build_passes_the_small_suite(name, outcomes):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in instruction_sets.buildable() if name not in instruction_sets.runnable()]
+    "name", [name for name in instruction_sets.buildable() if name not in (*instruction_sets.runnable(), *COMBINATIONS)]
 )
 def test_a_set_that_this_processor_lacks_compiles_to_its_own_instructions(name):
     assert build(builds.recipe(name)).exists()

@@ -8,6 +8,7 @@ import torch
 
 import moe_hal
 from moe_hal.backend.memory import allocating_with
+from moe_hal.weights.formats import FORMATS
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def test_any_number_of_threads_gives_the_same_bits(dtype):
 def test_every_tile_height_gives_the_same_bits(dtype):
     """Widths are whole vectors, so that few rows are streamed and more go through panels."""
     rows, weight = torch.randn(14, 640, dtype=dtype), torch.randn(1, 80, 640, dtype=dtype)
-    for form in (weight, weight.mT.contiguous().mT, *(moe_hal.quantize(weight, f) for f in ("fp8", "int4", "mxfp4"))):
+    for form in (weight, weight.mT.contiguous().mT, *(moe_hal.quantize(weight, f) for f in FORMATS[1:])):
         expected = moe_hal.grouped_gemm(rows, form, torch.tensor([14]), out_dtype=torch.float32)
         for count in range(1, 14):
             found = moe_hal.grouped_gemm(rows[:count], form, torch.tensor([count]), out_dtype=torch.float32)
@@ -48,7 +49,7 @@ def test_every_tile_height_gives_the_same_bits(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", FORMATS[1:])
 @pytest.mark.parametrize(("row_size", "weight_size"), [(1e37, 1e-4), (1e-36, 1e30)], ids=["huge", "tiny"])
 def test_extreme_rows_are_right_and_change_no_other(row_size, weight_size, format, dtype):
     """Their sums leave fp32's range until they are scaled. Every third row is extreme, and the others are less so."""

@@ -1,15 +1,15 @@
-"""Integer arithmetic for 4-bit weights: its error on inputs that 16 bits cannot hold, and its bits in every kernel."""
+"""Integer arithmetic: its error on inputs that 16 bits cannot hold, and its bits in every kernel."""
 
 import pytest
 import torch
 
 import moe_hal
-from moe_hal import Int4Weight, Mxfp4Weight
+from moe_hal import Int4Weight, Int8Weight, Mxfp4Weight, Nvfp4Weight
 
 # As docs/cpu.md promises, as shares of Σ|x·w|.
 TOLERANCES = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-10}
 # The depth, and the group. Depths pass one batch of 64 groups, or end inside a block, a segment or a span.
-FORMS = [(32, 32), (352, 32), (2240, 32), (320, 64), (640, 128), (768, 256), (70, 70), (416, 416)]
+FORMS = [(32, 32), (352, 32), (2240, 32), (320, 64), (640, 128), (768, 256), (70, 70), (416, 416), (1072, 1072)]
 COLUMNS = 150
 
 
@@ -32,6 +32,11 @@ def weights(depth, group, zero_share=0.1):
     yield Int4Weight(packed(zeros.repeat_interleave(group, 2)), scale.half(), zeros)
     if group == 32:
         yield Mxfp4Weight(packed(0), torch.randint(120, 130, scale.shape, dtype=torch.uint8))
+    codes = torch.randint(-128, 128, (1, COLUMNS, depth), dtype=torch.int8)
+    yield Int8Weight(codes * (torch.rand(codes.shape) >= zero_share), scale / 16)
+    if group in (32, 1072):
+        fp8_scale = (30 * torch.randn(1, COLUMNS, depth // 16)).to(torch.float8_e4m3fn)
+        yield Nvfp4Weight(packed(0), fp8_scale, torch.tensor([[0.01, -0.03]]))
 
 
 def rows_of_every_range(depth, dtype):

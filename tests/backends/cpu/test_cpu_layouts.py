@@ -49,7 +49,8 @@ def fp8(rows, columns, block, parts=1, size=1.0):
 
 
 def laid_out(weight, layout, names=None):
-    tensors = {name: LAYOUTS[layout](each) for name, each in weight.tensors().items() if name in (names or [name])}
+    grids = {name: each for name, each in weight.tensors().items() if each.ndim == 3}
+    tensors = {name: LAYOUTS[layout](each) for name, each in grids.items() if name in (names or [name])}
     return type(weight)(**vars(weight) | tensors)
 
 
@@ -98,12 +99,15 @@ def test_a_nan_code_shows_in_its_own_column_alone(code, block, backward):
     ("columns", "options"),
     [
         (608, {"format": "mxfp4"}),
+        (624, {"format": "nvfp4"}),
+        (601, {"format": "int8"}),
+        (608, {"format": "int8", "group_size": 32}),
         (608, {"format": "int4"}),
         (640, {"format": "int4", "group_size": 128, "zero_points": True}),
         (602, {"format": "int4", "group_size": -1, "zero_points": True}),
     ],
 )
-def test_four_bit_weights_give_the_same_bits_in_any_layout(columns, options, backward, dtype):
+def test_integer_and_fp4_weights_give_the_same_bits_in_any_layout(columns, options, backward, dtype):
     """They are wider than one staged strip, both ways, and end raggedly."""
     weight = moe_hal.quantize(torch.randn(2, 300, columns), **options)
     check_any_number_of_rows(weight, dtype, backward)

@@ -253,7 +253,7 @@ def test_merging_into_floats_is_pefts_own(family):
     assert_close(model.merge_and_unload().state_dict(), reference.merge_and_unload().state_dict())
 
 
-@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4"), ("granite", "fp8")])
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "int4"), ("gpt_oss", "nvfp4"), ("granite", "fp8")])
 def test_merging_into_codes_rounds_again_and_says_so(family, format, tmp_path):
     expected = quantize_experts(adapted(eager(format, family)).merge_and_unload(), format, progress=False)
     with pytest.warns(UserWarning, match=f"experts in {format} rounds them again"):

@@ -46,7 +46,7 @@ def rounded_twin(family, format):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4", "int8", "nvfp4"])
 def test_quantizes_every_layout(family, format):
     model = quantize_experts(model_of(family), format, progress=False)
     assert list(expert_bytes(model)) == [format]

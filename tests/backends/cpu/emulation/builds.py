@@ -21,9 +21,9 @@ STRICT = ("-Wall", "-Wextra", "-Werror")
 # Without inlining, a build takes a quarter of the time.
 UNOPTIMISED = ("-O0", "-DMOE_INLINE=inline")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-# These are built just as for users. The first three have nearly all of x86's code between them, and under qemu,
-# optimising saves the time that it takes.
-OPTIMISED = ("portable", "avx2_vnni", "avx512_bf16", "neon", "neon_dot", "neon_i8mm")
+# These are built just as for users. With the native set, the first two have nearly all of x86's code, and under
+# qemu, optimising saves the time that it takes.
+OPTIMISED = ("portable", "avx512_bf16", "neon", "neon_dot", "neon_i8mm")
 
 # Arm's builds, each with its set and the processor that qemu models. No model has i8mm but `max`.
 UNDER_QEMU = {
