@@ -42,7 +42,7 @@ class StoredWeight(nn.Module):
     codes: Tensor
     scale: Tensor
     zeros: Tensor | None
-    factor: Tensor | None
+    factor: Tensor  # None unless the format has one.
     layout: Tensor
     float_type = torch.float32
     trainable = True
@@ -97,7 +97,7 @@ class StoredWeight(nn.Module):
         yield from super().named_modules(*arguments, **options)
 
     def _floats(self) -> dict[str, Tensor]:
-        return {part: each for part in ("scale", "factor") if (each := self._buffers.get(part)) is not None}
+        return {"scale": self.scale} if self._type.extra != "factor" else {"scale": self.scale, "factor": self.factor}
 
     def _undo_casts(self) -> dict[str, Tensor]:
         restored = {
