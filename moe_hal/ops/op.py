@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moe_hal.backend import selection
 from moe_hal.backend.discovery import emulation_setting
-from moe_hal.ops.plans import Arguments, Call, Plan, PlanCache
+from moe_hal.ops.plans import Arguments, Call, Plan, PlanCache, picker
 from moe_hal.storage import check_storage, is_plain
 
 _is_nested = attrgetter("is_nested")
@@ -59,6 +59,8 @@ class Op:
         self._names = [argument.name for argument in declared]
         self._defaults = tuple(argument.default_value for argument in declared)
         self._lists = [place for place, argument in enumerate(declared) if "List" in str(argument.type)]
+        tensors = [place for place, argument in enumerate(declared) if "Tensor" in str(argument.type)]
+        self._tensors, self._options = picker(tensors), picker(sorted({*range(len(declared))} - {*tensors}))
         LIBRARY.impl(name, self._body, "CompositeExplicitAutograd")
         torch.library.register_fake(self.torch_op, self._fake, lib=LIBRARY)
         if flops is not None:
@@ -112,22 +114,29 @@ class Op:
         """The plan for these arguments and its inputs. To run `directly`, none serves what only torch can unwrap."""
         key: Hashable = None
         try:
-            key = arguments[0].numel(), get_num_threads(), emulation_setting(), selection.generation
-            for plan in self.plans.get(key, ()):
-                if plan.others(arguments) == plan.options:
-                    inputs = plan.inputs(arguments)
-                    try:
-                        if not any(map(_is_nested, inputs)) and plan.matches(*inputs):
-                            return plan, inputs
-                    except AttributeError:  # This call leaves out a tensor that the plan has.
-                        continue
+            # The types say which tensors are left out. Comparing one with None would cost more than a small call.
+            key = (
+                self._options(arguments),
+                *map(type, self._tensors(arguments)),
+                arguments[0].numel(),
+                get_num_threads(),
+                emulation_setting(),
+                selection.generation,
+            )
+            plans = self.plans.get(key, ())
+            for plan in plans:
+                inputs = plan.inputs(arguments)
+                if plan is plans[0] and any(map(_is_nested, inputs)):  # They all take the same tensors.
+                    break
+                if plan.matches(*inputs):
+                    return plan, inputs
         except (AttributeError, TypeError, ValueError, RuntimeError):  # A bad argument, which the validator will name.
             key = None
         if directly and (_is_tracing() or torch._C._are_functorch_transforms_active()):
             return None, ()
         if directly and not all(is_plain(each) for each in arguments if isinstance(each, Tensor)):
             return None, ()
-        plan = Plan(self._validate(*arguments), arguments, self._names, arguments[self._names.index("device")])
+        plan = Plan(self._validate(*arguments), arguments, self._names)
         if key is not None and plan.reusable:
             self.plans.add(key, plan)
         return plan, plan.inputs(arguments)

@@ -28,7 +28,7 @@ from moe_hal.storage import extent, is_plain, refuse_storage
 
 Arguments = tuple[Any, ...]
 
-# For each op: for how many sizes of its first tensor plans are kept, and how many for each.
+# For each op: for how many keys (`Op._plan` makes them) plans are kept, and how many for each.
 MOST_KEYS, MOST_PLANS_A_KEY = 512, 32
 
 _REFERENCE = Dispatcher("reference", KERNELS)
@@ -90,14 +90,13 @@ class Plan:
     Attributes:
         inputs: Picks from an op's arguments the tensors that `run` takes.
         matches: Says whether those have this signature. It aborts the process on a nested tensor.
-        others: Picks the rest of the arguments, which must equal `options`.
         plain: Whether the tensors are ordinary ones, which torch's dispatcher would only pass on.
     """
 
-    def __init__(self, call: Call, given: Arguments, names: Sequence[str], requested: str) -> None:
+    def __init__(self, call: Call, given: Arguments, names: Sequence[str]) -> None:
         read = [leaf for leaf in leaves_of(call.arguments) if isinstance(leaf, (Tensor, Cast, View))]
         tensors = [leaf if isinstance(leaf, Tensor) else leaf.tensor for leaf in read]
-        self._kernels = _kernels_for(requested, given[0])
+        self._kernels = _kernels_for(given[names.index("device")], given[0])
         if not all(tensor.numel() for tensor in tensors):
             # Then there are only indices to check and fills to write, which no backend should have to repeat.
             self._kernels = _REFERENCE
@@ -107,12 +106,10 @@ class Plan:
         wanted = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, _OPERAND_TYPES)]
         places = [_place_of(tensor, given) for tensor in tensors]
 
-        self.inputs = _picker(places)
-        self.others = _picker([place for place in range(len(given)) if place not in places])
-        self.options = self.others(given)
+        self.inputs = picker(places)
         self.matches = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        # A tensor among the options was passed twice, or as a number. It could change, and must not be kept alive.
-        self.reusable = not any(isinstance(option, Tensor) for option in self.options)
+        # Any other tensor was passed twice, or as a number. It could change, and must not be kept alive.
+        self.reusable = sum(isinstance(each, Tensor) for each in given) == len(set(places))
         self.plain = all(map(is_plain, tensors))
         self.requires_grad = any(tensor.requires_grad for tensor in tensors)
         self._extents = [
@@ -203,9 +200,9 @@ def _one_run_on_host(rows: int) -> Tensor:
     return torch.frombuffer(array("i", [rows]), dtype=torch.int32)
 
 
-def _picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
-    """Like `itemgetter`, but it gives a tuple for one place too."""
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+def picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
+    """Like `itemgetter`, but it gives a tuple for one place or none too."""
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(sum(places), sum(places) + len(places)))
 
 
 def _kernels_for(requested: str, first: Tensor) -> Dispatcher:

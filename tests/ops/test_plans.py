@@ -263,3 +263,13 @@ def test_an_option_that_is_a_tensor_and_changes():
     for value in (True, False, True):
         found = moe_hal.route(logits, 2, renormalize=renormalize.fill_(value))
         assert_close(found, moe_hal.route(logits, 2, renormalize=value, device="reference"))
+
+
+def test_finding_a_plan_compares_no_tensor(monkeypatch):
+    """Torch takes longer to compare one with None than a small call takes in all."""
+    cases = [arguments := block(), arguments | {"b2": torch.randn(E, H)}] * 2
+    compared = []
+    monkeypatch.setattr(torch.Tensor, "__eq__", lambda *pair: compared.append(pair))
+    for case in cases:
+        moe_hal.fused_experts(**case)
+    assert not compared
