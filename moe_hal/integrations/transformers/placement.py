@@ -4,10 +4,13 @@ accelerate cannot offload quantised experts. Those that the map sends to the CPU
 which also moves less than streaming them would.
 """
 
+import atexit
 import dataclasses
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -68,10 +71,9 @@ class Placement:
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
         quantized = {matrix.module: key for key, matrix in expert_matrices(model).items() if matrix.is_quantized}
+        folder = self._own_folder if "disk" in devices else None
         with _hiding(model, [key.rpartition(".")[0] for key in quantized.values()]):
-            dispatch_model(
-                model, self.device_map, offload_dir=self.offload_folder, skip_keys=model._skip_keys_device_placement
-            )
+            dispatch_model(model, self.device_map, offload_dir=folder, skip_keys=model._skip_keys_device_placement)
         for module, key in quantized.items():
             device = torch.device("cpu" if self._device(key) == "disk" else self._device(key))
             add_hook_to_module(module.to(device), AlignDevicesHook(device, io_same_device=True))
@@ -85,12 +87,18 @@ class Placement:
 
     def _on_disk(self, key: str, weight: QuantizedWeight) -> QuantizedWeight:
         """Mapped from a file, so that the system can drop its pages."""
-        folder = Path(self.offload_folder or "")
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as aside:  # Another model may have the old file mapped.
-            file = Path(aside, f"{key}.safetensors")
-            save_file({name: tensor.contiguous() for name, tensor in weight.tensors().items()}, file)
-            return dataclasses.replace(weight, **load_file(file.replace(folder / file.name)))
+        file = self._own_folder / f"{key}.safetensors"
+        save_file({name: tensor.contiguous() for name, tensor in weight.tensors().items()}, file)
+        return dataclasses.replace(weight, **load_file(file))
+
+    @cached_property
+    def _own_folder(self) -> Path:
+        """In a folder that has been used before, accelerate would take the earlier model's weights for this one's."""
+        parent = Path(self.offload_folder or "").absolute()
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(dir=parent)
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ _LAYOUTS = {
     "qweight": ({"scale", "zeros"}, {"g_idx"}),
     "packed": ({"scale"}, {"shape", "zeros", "g_idx", "divisor"}),
     "blocks": ({"scale"}, set()),
-    "codes": ({"scale"}, {"zeros", "g_idx", "factor", "divisor"}),
+    "codes": ({"scale"}, {"shape", "zeros", "g_idx", "factor", "divisor"}),
 }
 # Activations and caches stay in their float type, so their scales have no use.
 _UNUSED = re.compile(

@@ -45,7 +45,7 @@ def read_settings(config: Config) -> Settings:
         if read is None:
             return Settings([Scheme(unreadable=f"quant_method {method!r}")])
         return read(config)
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError, re.error) as error:
         raise ValueError(
             f"the checkpoint's quantization_config is malformed ({type(error).__name__}: {error}); download its config "
             "again, or correct it"
@@ -55,7 +55,7 @@ def read_settings(config: Config) -> Settings:
 def _fp8(config: Config) -> Settings:
     block = _block(config.get("weight_block_size"))
     defaults = [Scheme(block=block)] if block else [Scheme(), Scheme(block=_USUAL_BLOCK)]
-    if config.get("fmt") not in (None, "e4m3"):
+    if re.search("e5m2|fnuz", str(config.get("fmt"))):
         defaults = [Scheme(unreadable=f"FP8 with fmt {config['fmt']!r}")]
     return Settings(defaults, _modelopt_layers(config))  # ModelOpt adds its own to a model that was FP8 already.
 
@@ -71,7 +71,7 @@ def _modelopt_layers(config: Config) -> dict[str, Scheme]:
 
 
 def _modelopt_scheme(config: Config) -> Scheme:
-    algorithm, size = str(config.get("quant_algo")).upper(), config.get("group_size")
+    algorithm, size = str(config.get("quant_algo")).upper(), _optional_int(config.get("group_size"))
     if "NVFP4" in algorithm and size not in (None, 16):
         return Scheme(unreadable=f"ModelOpt's {algorithm} in groups of {size}")
     if algorithm == "FP8_PB_WO" and size:

@@ -119,6 +119,12 @@ CHECKPOINTS = {
     ),
     "int8, GPTQ": ("qwen3", partial(forms.gptq, bits=8), GPTQ | {"bits": 8}, "int8"),
     "mxfp8": ("qwen3", partial(forms.mxfp8, ending="_scale_inv"), {"quant_method": "mxfp8"}, "fp8"),
+    "MiniMax-M2.5's spelling": (
+        "qwen3",
+        partial(forms.fp8, block=(32, 32), ending="_scale_inv"),
+        BLOCK_FP8 | {"fmt": "float8_e4m3fn"},
+        "fp8",
+    ),
     "auto-round, as GPTQ": ("qwen3", partial(forms.gptq, g_idx=False), AUTO_ROUND, "int4"),
     "auto-round, its own, with 2 and 8 bits": (
         "qwen3",
@@ -343,6 +349,8 @@ def test_device_maps(ours, write, tmp_path):
     split = {"model.layers": "disk", **dict.fromkeys(("model.embed_tokens", "model.norm", "lm_head"), "cpu")}
     with pytest.raises(ValueError, match="pass an offload_folder"):
         load_quantized(folder, device_map=split)
+    (tmp_path / "offload").mkdir()
+    (tmp_path / "offload" / "index.json").write_text("{}")  # As another model's load leaves it.
     model = load_quantized(folder, device_map=split, offload_folder=tmp_path / "offload")
     assert model.model.layers[0].self_attn.q_proj.weight.is_meta
     assert torch.equal(logits(model), logits(plain))
@@ -423,7 +431,7 @@ def damage(random, tensors):
         tensors[key] = tensor.narrow(axis, 0, tensor.shape[axis] // 2)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_mixture_gives_its_twins_logits_or_a_refusal(seed, write):
     chance = random.Random(seed)
     store, settings = mixture(chance)
