@@ -4,6 +4,7 @@ Compiling takes far longer than timing. So every call is first checked by worker
 compiler's cache, and those that were right are then timed by one worker alone.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
@@ -31,7 +32,14 @@ def job_name(cell: object, variant: str) -> str:
 
 
 def _offer_smoke(settings: Settings, serve: Serve) -> None:
-    serve({str(cell): partial(_smoke, settings, cell) for cell in smoke_cells(settings)})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        get_backend(settings.device)
+    jobs: dict[str, Job] = {str(cell): partial(_smoke, settings, cell) for cell in smoke_cells(settings)}
+    # A backend whose matrix units fail their check warns and does without them, and would then pass everything.
+    if complaints := [str(each.message) for each in caught if each.category is RuntimeWarning]:
+        jobs["loading"] = lambda: {"outcome": "failed", "message": "; ".join(complaints)}
+    serve(jobs)
 
 
 def _smoke(settings: Settings, cell: Cell) -> Result:

@@ -52,7 +52,6 @@ def work(stage: Stage, settings: Settings, supervisor: Connection, scratch: str,
     _detach(settings, scratch)
     torch.set_num_threads(threads)
     try:
-        get_backend(settings.device)
         stage.offer(settings, partial(_serve, settings.device, supervisor))
     except (BackendUnavailableError, ValueError) as error:
         supervisor.send(("error", str(error)))

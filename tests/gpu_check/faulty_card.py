@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 import time
+import warnings
 from contextlib import contextmanager
 
 from moe_hal.backend import BackendSpec, hookimpl, reference
@@ -51,6 +52,8 @@ def combine_rows(rows, slots, weights, out):
 
 
 def load():
+    if "without_matrix_units" in __name__:
+        warnings.warn("the matrix units failed their check", RuntimeWarning, stacklevel=1)
     own = {name: on_card(getattr(reference.KERNELS, name)) for name in reference.KERNELS.own}
     own["combine_rows"] = on_card(combine_rows)
     return dataclasses.replace(reference.KERNELS, **own, tilings=sys.modules[__name__], detail="planted faults")
@@ -58,5 +61,5 @@ def load():
 
 @hookimpl
 def moe_hal_backend():
-    emulator = BackendSpec(name="faulty", contract_version=1, device_type="cpu", load=load)
+    emulator = BackendSpec(name=__name__.removeprefix("plugin_"), contract_version=1, device_type="cpu", load=load)
     return dataclasses.replace(emulator, device_type="cuda", probe=lambda: "no card", emulator=emulator)

@@ -24,7 +24,8 @@ def folder(tmp_path):
 @pytest.fixture
 def check(write_plugin, tmp_path, folder, monkeypatch):
     """Runs the command here. Its workers find the faulty card."""
-    write_plugin("faulty", Path(__file__).with_name("faulty_card.py").read_text())
+    for name in ("faulty", "without_matrix_units"):
+        write_plugin(name, Path(__file__).with_name("faulty_card.py").read_text())
     monkeypatch.syspath_prepend(tmp_path)
     command = ["gpu-check", *OPTIONS, "--out", str(folder), "--device"]
     return lambda *more, device="faulty": CliRunner().invoke(app, [*command, device, *more])
@@ -70,6 +71,12 @@ def test_a_run_that_was_killed_is_taken_up_where_it_stopped(check, folder):
     assert report["passed"]
     assert report["counts"]["passed"] == len(ran)
     assert report["kernels"]["select_topk"]["float32"]["status"] == "pass"
+
+
+def test_a_backend_that_turns_its_matrix_units_off_does_not_pass(check):
+    run = check("--tokens", "1", "--parts", "smoke", device="without_matrix_units")
+    assert run.exit_code == 1
+    assert "2 passed, 1 failed\n  loading failed: the matrix units failed their check" in run.output
 
 
 def test_a_backend_that_cannot_load_is_tried_once(check, folder):
