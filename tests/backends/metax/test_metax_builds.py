@@ -54,7 +54,7 @@ def test_nvcc_compiles_for_sm_90_with_mma_and_no_spills(tmp_path):
 
     entries = [entry for path in tmp_path.glob("*.ptx") for entry in path.read_text().split(".entry ")[1:]]
     kernels = {entry.partition("(")[0]: entry for entry in entries}
-    assert len(kernels) == len(memory)
+    assert len(entries) == len(memory)
     on_matrix_units = [name for name in kernels if "MatrixUnits" in name]
     assert len(on_matrix_units) == 2 * (len(DIALECT.formats) + 1), "for each type: each format, and the gradient"
     for name, code in kernels.items():
