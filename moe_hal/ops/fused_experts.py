@@ -48,6 +48,7 @@ def fused_experts(
     quantize_activations: bool = False,
     lora13: Lora | None = None,
     lora2: Lora | None = None,
+    recompute: bool = False,
     device: Device = None,
 ) -> Tensor:
     """Gives y[t] = Σ_k weights[t, k] · (w2_e · act(w13_e · x[t] + b13_e) + b2_e), where e = ids[t, k].
@@ -66,6 +67,7 @@ def fused_experts(
             Backward treats that rounding as the identity.
         lora13: Makes `w13` act as w13 + scale · b · a. Its own products never get 8-bit rows.
         lora2: Does the same for `w2`, at any rank.
+        recompute: Keep no pre-activation for backward, which then runs the first GEMM again.
     """
     if _is_any_autocast_enabled():
         x = checks.autocast("x", x)
@@ -90,7 +92,8 @@ def fused_experts(
     first = NO_LORA if lora13 is None else lora_arguments("lora13", lora13)
     second = NO_LORA if lora2 is None else lora_arguments("lora2", lora2)
     training = is_grad_enabled() and _any_requires_grad(x, up[0], down[0], weights, b13, b2, *first[:2], *second[:2])
-    result = FUSED_EXPERTS(x, weights, ids, expert_map, training, *up, *down, *rest, *first, *second)
+    keep = training and not checks.check_flag("recompute", recompute)
+    result = FUSED_EXPERTS(x, weights, ids, expert_map, keep, *up, *down, *rest, *first, *second)
     return result[0] if type(result) is tuple else result  # type: ignore[no-any-return]
 
 
@@ -148,7 +151,7 @@ class _Backward:
         self.found: dict[str, Tensor] = {}
 
     def preactivation(self) -> Any:
-        """For a call that was traced with no gradient in view, as an exported program may be, and so kept none."""
+        """For a call that kept none: it was asked not to, or traced with no gradient in view, as for an export."""
         kept = self.kept
         rows, w13 = self._rows_of(kept.x), kept_weight(kept, "w13")
         result = GROUPED_GEMM(rows, self.offsets, kept.b13, False, False, *w13, self.device, kept.quantize_activations)

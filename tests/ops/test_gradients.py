@@ -242,6 +242,15 @@ def test_backward_keeps_only_input_routing_and_preactivation(frozen):
     assert saved_shapes(lambda: moe_hal.fused_experts(**tensors, ids=IDS), parameters) == sorted(expected)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_recompute_keeps_no_preactivation(frozen):
+    tensors = expert_tensors()
+    parameters = [tensors[name].requires_grad_(not frozen) for name in ("w13", "w2", "b13", "b2")]
+    kept = saved_shapes(lambda: moe_hal.fused_experts(**tensors, ids=IDS, recompute=True, **REFERENCE), parameters)
+    assert [shape for shape in kept if 0 not in shape] == [(T, K), (T, K), (T, H)]
+    check_experts(tensors, recompute=True)
+
+
 @pytest.mark.parametrize("mask", [None, MASK])
 def test_the_layer_keeps_one_copy_of_its_input_and_no_permuted_rows(mask):
     layer, x = moe_hal.MoE(H, WIDTH, E, K, num_shared_experts=1), leaf(T, H, dtype=torch.float32)
