@@ -164,22 +164,20 @@ class MoE(nn.Module):
         """
         if not isinstance(x, Tensor) or x.is_nested or x.layout is not torch.strided:
             checks.check_tensor("x", x, f"[..., {self.hidden_size}]", None)
-        if not (shape := x.shape) or shape[-1] != self.hidden_size:
+        if not (shape := x.shape) or (hidden := shape[-1]) != self.hidden_size:
             raise ValueError(f"x must be a tensor of shape [..., {self.hidden_size}], but is {list(shape)}")
-        if ids is not None:
-            checks.check_tensor("ids", ids, "[*x.shape[:-1], K]", (*x.shape[:-1], router_in(self.router).top_k), x)
-        if self.replay is not None and (replayed := self.replay(x)) is not None:
-            if ids is not None:
-                raise ValueError("ids= and replay_routes both set the experts; use only one")
-            ids = replayed
-        if ids is not None:
-            ids = _reshaped("ids", ids, -1, ids.shape[-1])
+        if ids is not None or self.replay is not None:
+            ids = self._ids_to_replay(x, ids)
         router, experts = member(self, "router"), member(self, "experts")
         # When it decodes, views and module calls would be a sixth of a small layer's time.
-        ours = type(router) is Router and type(experts) is Experts and self.shared is None
-        if unseen := ours and is_unseen(x, router, experts):
+        if unseen := (
+            type(router) is Router
+            and type(experts) is Experts
+            and self.shared is None
+            and is_unseen(x, router, experts)
+        ):
             router, experts = router.forward, experts.forward
-            tokens = x if len(shape) == 2 else alias(x, (x.numel() // shape[-1], shape[-1]), (shape[-1], 1))
+            tokens = x if len(shape) == 2 else alias(x, (x.numel() // hidden, hidden), (hidden, 1))
         else:
             tokens = x if len(shape) == 2 else _reshaped("x", x, -1, self.hidden_size)
         if mask is not None:
@@ -215,6 +213,15 @@ class MoE(nn.Module):
             counted = counted_routes(self.aux_counts, router, logits, chosen, mask)
             return with_losses(y, router, logits, counted, served, mask, self.sequence_weights, self.token_groups or ())
         return y
+
+    def _ids_to_replay(self, x: Tensor, ids: Tensor | None) -> Tensor | None:
+        if ids is not None:
+            checks.check_tensor("ids", ids, "[*x.shape[:-1], K]", (*x.shape[:-1], router_in(self.router).top_k), x)
+        if self.replay is not None and (replayed := self.replay(x)) is not None:
+            if ids is not None:
+                raise ValueError("ids= and replay_routes both set the experts; use only one")
+            ids = replayed
+        return None if ids is None else _reshaped("ids", ids, -1, ids.shape[-1])
 
     def _mark_drops(self, shape: torch.Size, weights: Tensor, chosen: Tensor, replay: Tensor | None) -> Tensor:
         check_capacity(self.capacity_factor, self.drop_policy)
