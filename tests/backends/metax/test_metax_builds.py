@@ -1,4 +1,4 @@
-"""The same kernels under sanitizers, in the opposite order, and through NVIDIA's compiler."""
+"""The same kernels under sanitizers, in the opposite order, and through clang and NVIDIA's compiler."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from moe_hal.native.builder import INCLUDE_DIRECTORY, build
 from moe_hal_metax.dialect import DIALECT
 
 PATHS = Path(__file__).with_name("test_metax_paths.py")
+CLANG = Path(__file__).parents[3] / ".toolchains/xpu/bin/compiler/clang++"
 
 
 def test_sanitizers_find_nothing(tmp_path):
@@ -38,10 +39,23 @@ def test_the_host_compiler_has_no_warnings(tmp_path):
     assert compile_each(DIALECT.emulator_recipe(), tmp_path, "-fsyntax-only", "-Wall", "-Wextra", "-Werror") == ""
 
 
-def test_nvcc_compiles_for_sm_90_with_mma_and_no_spills(tmp_path):
-    if shutil.which("nvcc") is None:
+def require(compiler):
+    if shutil.which(compiler) is None:
         stop = pytest.fail if os.environ.get("MOE_HAL_REQUIRE_EMULATORS") == "1" else pytest.skip
-        stop("nvcc is not on PATH")
+        stop(f"{compiler} was not found")
+
+
+def test_clang_accepts_what_only_mxcc_would_see(tmp_path):
+    """No other build reaches the lines for MACA's runtime and builtins."""
+    require(CLANG)
+    flags = ("-x", "hip", "--offload-arch=gfx90a", "-nogpuinc", "-nogpulib", "-std=c++17", "-DMOE_DIALECT_MACA")
+    recipe = DIALECT.recipe(compiler=(str(CLANG),), flags=(*flags, f"-I{PATHS.with_name('stand_in_sdk')}"), remedy="")
+    checks = ("-fsyntax-only", "-Wall", "-Werror", "-Wno-unused-command-line-argument")
+    assert compile_each(recipe, tmp_path, *checks) == ""
+
+
+def test_nvcc_compiles_for_sm_90_with_mma_and_no_spills(tmp_path):
+    require("nvcc")
     recipe = DIALECT.nvcc_recipe([(9, 0)])
     flags = ["-Xptxas=-v,--warn-on-double-precision-use", "-Werror=all-warnings", "--keep", f"--keep-dir={tmp_path}"]
     report = compile_each(recipe, tmp_path, *flags)

@@ -1,6 +1,5 @@
 // The C ABI.
 
-#include "dialect.h"
 #include "moe_hal/cuda_dialect/gemm.h"
 #include "moe_hal/gpu/activation_grad.h"
 #include "moe_hal/gpu/aux_loss.h"

@@ -1,7 +1,6 @@
 // Which kernel computes a grouped product.
 
 #include "moe_hal/cuda_dialect/gemm.h"
-#include "dialect.h"
 #include "moe_hal/gpu/gemm/streaming.h"
 #include "moe_hal/gpu/gemm/tile.h"
 #include "moe_hal/gpu/run_sums.h"

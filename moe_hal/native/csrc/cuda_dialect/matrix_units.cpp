@@ -3,7 +3,6 @@
 
 #include <atomic>
 
-#include "dialect.h"
 #include "moe_hal/cuda_dialect/gemm.h"
 #include "moe_hal/gpu/gemm/matrix_engine.h"
 #include "moe_hal/gpu/gemm/tiled.h"

@@ -1,4 +1,3 @@
-#include "dialect.h"
 #include "moe_hal/cuda_dialect/gemm.h"
 #include "moe_hal/gpu/gemm/tiled.h"
 #include "moe_hal/gpu/gemm/vector_engine.h"

@@ -1,6 +1,7 @@
 // What the host asks of the GEMM kernels. Each kind has a source of its own, so that they compile side by side.
 #pragma once
 
+#include "dialect.h"  // The vendor's, which must come before any of ours.
 #include "moe_hal/cuda_dialect/device.h"
 #include "moe_hal/gpu/product.h"
 
