@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from moe_hal.conformance.kit.inputs import FLOAT_DTYPES, dtype_name
 from moe_hal.weights.formats import FORMATS
 
 BUILT_IN = [plugin for plugin in plugins() if plugin.built_in]
+WATCHED_CUDA_SUITE = Path(__file__).parents[1] / "backends/cuda/watched_suite.py"
 
 
 @pytest.mark.parametrize("plugin", BUILT_IN, ids=lambda plugin: plugin.name)
@@ -22,7 +24,8 @@ def test_backend_conforms(plugin, tmp_path):
     if emulator is not None and (reason := emulator.probe()) and os.environ.get("MOE_HAL_REQUIRE_EMULATORS") != "1":
         pytest.skip(f"{plugin.name} cannot be emulated here: {reason}")
     path = tmp_path / "report.json"
-    command = [sys.executable, "-m", "moe_hal", "conform", "--device", plugin.name, "--complete", "--report", path]
+    program = [WATCHED_CUDA_SUITE] if plugin.name == "cuda" else ["-m", "moe_hal"]
+    command = [sys.executable, *program, "conform", "--device", plugin.name, "--complete", "--report", path]
     if emulator is not None:
         command.append("--emulate")
     elif plugin.name == "reference":

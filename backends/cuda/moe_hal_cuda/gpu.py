@@ -29,7 +29,8 @@ class Gpu:
             raise BackendUnavailableError(
                 f"cuda:{index} is sm_{major}{minor}, but the backend needs sm_80 or newer; use another GPU"
             )
-        self.card = Card(10 * major + minor, driver.active.utils.get_device_properties(index)["max_shared_mem"])
+        properties = driver.active.utils.get_device_properties(index)
+        self.card = Card(10 * major + minor, properties["max_shared_mem"], properties["multiprocessor_count"])
         self._index = index
         self._current_device, self._current_stream = driver.active.get_current_device, driver.active.get_current_stream
 

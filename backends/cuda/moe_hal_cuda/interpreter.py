@@ -127,6 +127,12 @@ def _rounded_to_bf16(values: Any) -> Any:
     return stock.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def _rounded_to_fp8(values: Any) -> Any:
+    """A GPU's conversion saturates."""
+    rounded = torch.from_numpy(np.array(values, dtype=np.float32)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return stock.TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+
+
 class _Mended:
     """Replacements for the builder's methods of the same names."""
 
@@ -134,6 +140,8 @@ class _Mended:
     def cast_impl(source: Any, dtype: Any) -> Any:
         if dtype.scalar == tl.bfloat16:
             return _rounded_to_bf16(_widened(source).data)
+        if dtype.scalar == tl.float8e4nv:
+            return _rounded_to_fp8(_widened(source).data)
         return stock.InterpreterBuilder.cast_impl(_BUILDER, _widened(source), dtype)
 
     @staticmethod

@@ -12,7 +12,7 @@ from moe_hal_cuda.kernels import activation_grad, aux_loss, experts, gemm, linea
 from moe_hal_cuda.plans import PlannedFunction
 from moe_hal_cuda.target import Runner, Target
 
-_FORMATS = ("dense", "fp8", "int4", "mxfp4")
+_FORMATS = ("dense", "fp8", "int4", "mxfp4", "int8", "nvfp4")
 _ACTIVATIONS = (
     *("silu", "gelu", "gelu_tanh", "gpt_oss", "gpt_oss_alpha_beta"),
     *("relu", "relu2", "gelu_ungated", "silu_ungated"),
@@ -35,6 +35,7 @@ def kernels(runner_for: Callable[[torch.device], Runner], detail: str) -> Kernel
         fused_experts=on_target(experts.fused_experts),
         fused_activation_grad=on_target(activation_grad.fused_activation_grad),
         formats=_FORMATS,
+        quantizes_activations=("fp8",),
         activations=_ACTIVATIONS,
         infers_one_run=True,
         detail=f"Triton {triton.__version__} on {detail}",

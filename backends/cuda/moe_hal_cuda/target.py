@@ -23,10 +23,12 @@ class Card(NamedTuple):
     Attributes:
         capability: 90 for sm_90.
         shared_bytes: The most shared memory that one program may have.
+        multiprocessors: How many SMs it has.
     """
 
     capability: int
     shared_bytes: int
+    multiprocessors: int
 
     @property
     def converts_fp8(self) -> bool:
@@ -38,7 +40,7 @@ class Card(NamedTuple):
         return self.capability // 10 in (9, 10)
 
 
-H100 = Card(90, 227 * 1024)
+H100 = Card(90, 227 * 1024, 132)
 
 
 class Target(Protocol):

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from importlib import import_module
 from itertools import product
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import Any, NamedTuple
@@ -18,14 +19,15 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from moe_hal import Activation
 from moe_hal.backend import ExpertWeights, Weight
+from moe_hal.weights.operand import WeightForRoundedRows
 from moe_hal_cuda import kernels, plans, table, tilings
 from moe_hal_cuda.target import COMPILER_OPTIONS, H100, Card
 
 CARDS = {
-    "sm_80": Card(80, 163 * 1024),
-    "sm_89": Card(89, 99 * 1024),
+    "sm_80": Card(80, 163 * 1024, 108),
+    "sm_89": Card(89, 99 * 1024, 128),
     "sm_90": H100,
-    "sm_100": Card(100, 227 * 1024),
+    "sm_100": Card(100, 227 * 1024, 148),
 }
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -41,10 +43,20 @@ class Launch(NamedTuple):
         return self.kernel.fn.__name__
 
     @property
+    def variant(self):
+        """The GEMM kernel's compile-time choices, or None for another kernel."""
+        return self.options.get("V")
+
+    @property
     def tiling(self):
-        """A GEMM's tiling, or None for another kernel."""
-        names = "ROWS", "COLUMNS", "DEPTH", "num_warps", "num_stages"
-        return tilings.Tiling(*map(self.options.get, names)) if "PRECISION" in self.options else None
+        """The GEMM kernel's tiling, or None for another kernel."""
+        if self.variant is None:
+            return None
+        rows, columns, depth, persistent = attrgetter("rows", "columns", "depth", "persistent")(self.variant)
+        splits = self.arguments[self.kernel.arg_names.index("splits")]
+        return tilings.Tiling(
+            rows, columns, depth, *itemgetter("num_warps", "num_stages")(self.options), splits, persistent
+        )
 
 
 def every_kernel():
@@ -52,9 +64,17 @@ def every_kernel():
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
+def shape_of(tiling):
+    """What of a tiling changes the work that a program does. The interpreter has no pipeline."""
+    return tiling._replace(stages=0, splits=min(tiling.splits, 2))
+
+
 def every_tiling(card):
-    choices = product((tilings.DECODE_ROWS, tilings.PREFILL_ROWS), (False, True), (False, True), (1, 2))
-    return {tilings.choose(card, *choice) for choice in choices}
+    """The shapes that the rules can give."""
+    loads = [tilings.Load(rows, rows, 128) for rows in (8, 1024, 2048, 4096, 8192)]
+    kinds = [*product(("dense", "decoded"), (False, True)), *[("fp8", True)] * card.converts_fp8]
+    gemms = [tilings.Gemm(load, 1536, 2048, *kind, half) for load in loads for kind in kinds for half in (False, True)]
+    return {shape_of(tilings.choose(card, gemm)) for gemm in gemms}
 
 
 class Recorder:
@@ -135,10 +155,24 @@ def blank_weight(form, experts, rows, columns, dtype=BF16):
         return Weight("dense", blank(experts, rows, columns, dtype=dtype))
     if form == "transposed":
         return Weight("dense", blank(experts, columns, rows, dtype=dtype).mT)
+    if form == "fp8_by_fp8":
+        return WeightForRoundedRows(*blank_weight("fp8", experts, rows, columns))
+    if form == "fp8_rows_by_fp8":
+        codes = blank(experts, rows, columns, dtype=torch.float8_e4m3fn)
+        return WeightForRoundedRows("fp8", codes, blank(experts, rows, 1, dtype=FP32), None, 1, columns)
+    if form == "fp8_row_groups_by_fp8":
+        codes = blank(experts, rows, columns, dtype=torch.float8_e4m3fn)
+        return WeightForRoundedRows("fp8", codes, blank(experts, rows, columns // 128, dtype=FP32), None, 1, 128)
     if form == "fp8":
         codes = blank(experts, rows, columns, dtype=torch.float8_e4m3fn)
         return Weight("fp8", codes, blank(experts, -(-rows // 128), -(-columns // 128), dtype=FP32), None, 128, 128)
+    if form == "int8":
+        codes = blank(experts, rows, columns, dtype=torch.int8)
+        return Weight("int8", codes, blank(experts, rows, 1, dtype=dtype), None, 1, columns)
     codes = blank(experts, rows, columns // 2, dtype=torch.uint8)
+    if form == "nvfp4":
+        scale = blank(experts, rows, columns // 16, dtype=torch.float8_e4m3fn)
+        return Weight("nvfp4", codes, scale, blank(experts, 2, dtype=FP32), 1, 16)
     if form == "mxfp4":
         return Weight("mxfp4", codes, blank(experts, rows, columns // 32, dtype=torch.uint8), None, 1, 32)
     grid = experts, rows, columns // 128

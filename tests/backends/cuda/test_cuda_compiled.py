@@ -1,5 +1,6 @@
 """Compiles what host code would launch on each card, through Triton's own launcher, and reads the result."""
 
+import dataclasses
 import os
 import re
 import traceback
@@ -25,6 +26,7 @@ from cuda_targets import (
     ints,
     resources,
     run_experts,
+    shape_of,
     variant_of,
 )
 from triton.compiler.errors import CompilationError
@@ -32,10 +34,17 @@ from triton.compiler.errors import CompilationError
 from moe_hal import Activation, Groups
 from moe_hal.backend import ExpertWeights, RouteOptions, SortedRoutes, Weight
 from moe_hal_cuda.target import MOST_ROWS
-from moe_hal_cuda.tilings import DECODE_ROWS, PREFILL_ROWS
 
 DECODE, PREFILL = 1, 8192
+# The tokens for which Qwen3-30B-A3B gets each height of tile, with no split.
+TOKENS_FOR = {16: 64, 32: 256, 64: 512, 128: PREFILL}
 TENSOR_MEMORY_COLUMNS = 512
+# For each generation of card: for 16-bit operands, and for FP8.
+MATRIX_INSTRUCTIONS = {
+    8: (r"mma\.sync", r"mma\.sync\S*e4m3\.e4m3"),
+    9: (r"wgmma\.mma_async", r"wgmma\.mma_async\S*e4m3\.e4m3"),
+    10: (r"tcgen05\.mma", r"tcgen05\.mma\S*f8f6f4"),
+}
 CHECKS_INDICES = {"sort_kernel", "combine_kernel", "schedule_kernel", "check_offsets_kernel"}
 
 
@@ -98,43 +107,69 @@ def backward_steps(kernels):
     aux_loss(kernels, PREFILL)
 
 
-# Between them these launch every kernel, and every tiling of the GEMMs.
+def experts_at(tokens, *arguments, **options):
+    return lambda kernels: run_experts(kernels, tokens, *arguments, **options)
+
+
+# Between them these launch every kernel, and each way of dealing out tiles and of multiplying them.
 CALLS = {
     "routing": routing,
     "layout": layout,
     "backward_steps": backward_steps,
-    "dense_decode": lambda kernels: run_experts(kernels, DECODE),
-    "dense_prefill": lambda kernels: run_experts(kernels, PREFILL, training=True),
-    "fp8_prefill": lambda kernels: run_experts(kernels, PREFILL, "fp8"),
-    "int4_decode": lambda kernels: run_experts(kernels, DECODE, "int4", FP16),
+    "dense_decode": experts_at(DECODE),
+    "dense_64_rows": experts_at(TOKENS_FOR[64]),
+    "dense_prefill": experts_at(PREFILL, training=True),
+    "fp8_prefill": experts_at(PREFILL, "fp8"),
+    "fp8_by_fp8_decode": experts_at(DECODE, "fp8_by_fp8"),
+    "fp8_by_fp8_prefill": experts_at(PREFILL, "fp8_by_fp8"),
+    "int4_decode": experts_at(DECODE, "int4", FP16),
+    "nvfp4_32_rows": experts_at(TOKENS_FOR[32], "nvfp4"),
     "mxfp4_untransposed": lambda kernels: untransposed(kernels, PREFILL, "mxfp4"),
-    "fp32_decode": lambda kernels: run_experts(kernels, DECODE, dtype=FP32),
-    "unaligned_prefill": lambda kernels: run_experts(kernels, PREFILL, hidden=2047, width=767),
-    "unaligned_fp8_prefill": lambda kernels: run_experts(kernels, PREFILL, "fp8", BF16, 2047, 767),
+    "fp32_decode": experts_at(DECODE, dtype=FP32),
+    "unaligned_fp8_prefill": experts_at(PREFILL, "fp8", BF16, 2047, 767),
     "weight_grad": weight_grad,
+}
+# sm_90 compiles them all, and the other cards those in which they differ most from it.
+QUICK_CALLS = {
+    "sm_80": ["layout", "dense_prefill", "fp8_prefill", "int4_decode", "mxfp4_untransposed", "weight_grad"],
+    "sm_89": ["dense_decode", "dense_prefill", "fp8_by_fp8_prefill"],
+    "sm_90": list(CALLS),
+    "sm_100": ["dense_prefill", "fp8_prefill", "fp8_by_fp8_prefill", "int4_decode", "weight_grad"],
 }
 # The other mixtures of tiling, format and option, which take some minutes more.
 MORE_CALLS = {
-    "dense_inference": lambda kernels: run_experts(kernels, PREFILL),
-    "gpt_oss_decode": lambda kernels: run_experts(kernels, DECODE, "transposed", BF16, 2880, 2880, "gpt_oss"),
-    "gpt_oss_prefill": lambda kernels: run_experts(kernels, PREFILL, "transposed", BF16, 2880, 2880, "gpt_oss", True),
-    "gelu_prefill": lambda kernels: run_experts(kernels, PREFILL, dtype=FP16, activation="gelu"),
-    "relu2_prefill": lambda kernels: run_experts(kernels, PREFILL, activation="relu2"),
-    "fp8_decode": lambda kernels: run_experts(kernels, DECODE, "fp8"),
-    "int4_prefill": lambda kernels: run_experts(kernels, PREFILL, "int4"),
-    "mxfp4_decode": lambda kernels: run_experts(kernels, DECODE, "mxfp4"),
-    "mxfp4_prefill": lambda kernels: run_experts(kernels, PREFILL, "mxfp4"),
-    "mxfp4_gpt_oss": lambda kernels: run_experts(kernels, PREFILL, "mxfp4", BF16, 2880, 2880, "gpt_oss"),
+    **{
+        f"{form}_{tokens}_tokens": experts_at(tokens, form)
+        for form in ("dense", "fp8", "fp8_by_fp8", "fp8_rows_by_fp8", "int4", "mxfp4", "int8", "nvfp4")
+        for tokens in (DECODE, *TOKENS_FOR.values())
+    },
+    **{
+        f"unaligned_{form}_{tokens}_tokens": experts_at(tokens, form, BF16, 2047, 767)
+        for form in ("dense", "fp8")
+        for tokens in (DECODE, *TOKENS_FOR.values())
+    },
+    "deep_decode": lambda kernels: [
+        run_experts(kernels, DECODE, form, BF16, hidden, 2048)
+        for form in ("dense", "fp8", "fp8_by_fp8")
+        for hidden in (1024, 1023)
+    ],
+    "transposed_prefill": experts_at(PREFILL, "transposed"),
+    "int4_training": experts_at(PREFILL, "int4", training=True),
+    "fp8_by_fp8_training": experts_at(PREFILL, "fp8_by_fp8", training=True),
+    "fp8_row_groups_by_fp8": experts_at(PREFILL, "fp8_row_groups_by_fp8"),
+    "gpt_oss_decode": experts_at(DECODE, "transposed", BF16, 2880, 2880, "gpt_oss"),
+    "gpt_oss_prefill": experts_at(PREFILL, "transposed", BF16, 2880, 2880, "gpt_oss", True),
+    "gelu_prefill": experts_at(PREFILL, dtype=FP16, activation="gelu"),
+    "relu2_prefill": experts_at(PREFILL, activation="relu2"),
+    "mxfp4_gpt_oss": experts_at(PREFILL, "mxfp4", BF16, 2880, 2880, "gpt_oss"),
     "untransposed": lambda kernels: [
         untransposed(kernels, tokens, form) for tokens in (DECODE, PREFILL) for form in ("dense", "fp8", "int4")
     ],
     "router": lambda kernels: [
         router(kernels, tokens, dtype) for tokens in (DECODE, PREFILL) for dtype in (BF16, FP32)
     ],
-    "fp32_prefill": lambda kernels: run_experts(kernels, PREFILL, dtype=FP32),
+    "fp32_prefill": experts_at(PREFILL, dtype=FP32),
     "fp32_quantized": lambda kernels: [run_experts(kernels, tokens, "int4", FP32) for tokens in (DECODE, PREFILL)],
-    "unaligned_decode": lambda kernels: run_experts(kernels, DECODE, hidden=2047, width=767),
-    "unaligned_fp8_decode": lambda kernels: run_experts(kernels, DECODE, "fp8", BF16, 2047, 767),
     "narrow_weight_grads": lambda kernels: [weight_grad(kernels, dtype=FP32), weight_grad(kernels, 1535, 2047)],
     "activation_grads": lambda kernels: [
         activation_grad(kernels, Activation(*form))
@@ -164,41 +199,71 @@ def check_compiled(card, call):
         assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, about
         replays = launch.name == "route_kernel" and launch.arguments[3] is not None
         assert ("__assertfail" in ptx) == (launch.name in CHECKS_INDICES or replays), about
-        if launch.options.get("ROWS") == PREFILL_ROWS and launch.options.get("DEPTH", 0) > 16:
-            instruction = {9: "wgmma.mma_async", 10: "tcgen05.mma"}.get(card.capability // 10, "mma.sync")
-            assert instruction in ptx, about
+        check_instructions(card, launch, ptx)
+        if launch.variant and launch.variant.depth >= 64:
+            waited_for = re.findall(r"tt\.load .*: tensor<\d\d+x\d\d+x!tt\.ptr<(?!f32)", compiled.asm["ttgir"])
+            assert not waited_for, f"{about} reads an operand outside its pipeline"
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100"])
+def check_instructions(card, launch, ptx):
+    variant = launch.variant
+    rows, depth = (variant.rows, variant.depth) if variant else (launch.options.get(n, 0) for n in ("ROWS", "DEPTH"))
+    in_fp8 = variant is not None and variant.multiplies_fp8
+    if in_fp8 or (rows >= 64 and depth > 16):
+        floats, codes = MATRIX_INSTRUCTIONS[card.capability // 10]
+        assert re.search(codes if in_fp8 else floats, ptx), launch.options
+
+
+@pytest.mark.parametrize(("card", "name"), [(card, name) for card, names in QUICK_CALLS.items() for name in names])
 def test_kernels_compile_and_fit(card, name):
     check_compiled(CARDS[card], CALLS[name])
 
 
-@pytest.mark.parametrize("name", ["dense_decode", "dense_prefill"])
-def test_tiles_fit_a_card_with_little_shared_memory(name):
-    check_compiled(CARDS["sm_89"], CALLS[name])
-
-
 @pytest.mark.skipif(os.environ.get("MOE_HAL_CUDA_ALL_VARIANTS") != "1", reason="run by `make cuda-variants`")
-@pytest.mark.parametrize("name", MORE_CALLS)
+@pytest.mark.parametrize("name", CALLS | MORE_CALLS)
 @pytest.mark.parametrize("card", CARDS)
 def test_other_variants_compile_and_fit(card, name):
-    check_compiled(CARDS[card], MORE_CALLS[name])
+    check_compiled(CARDS[card], (CALLS | MORE_CALLS)[name])
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_the_calls_reach_every_kernel_and_tiling(card):
-    def reached(calls):
-        launches = launches_of(CARDS[card], *calls.values())
-        return {launch.name for launch in launches}, {launch.tiling for launch in launches} - {None}
-
-    assert reached(CALLS) == (every_kernel(), every_tiling(CARDS[card]))
-
-
-def test_hopper_prefill_loads_by_tma_and_overlaps_its_multiplies():
+def test_the_calls_reach_every_kernel_and_tiling():
     card = CARDS["sm_90"]
-    gemms = [launch for launch in launches_of(card, CALLS["dense_prefill"]) if launch.name == "gemm_kernel"]
+    assert {launch.name for launch in launches_of(card, *CALLS.values())} == every_kernel()
+    launches = launches_of(card, *MORE_CALLS.values())
+    assert {shape_of(launch.tiling) for launch in launches if launch.tiling} >= every_tiling(card)
+
+
+@pytest.mark.parametrize(("name", "card"), [("fp8_by_fp8_decode", "sm_90"), ("fp8_by_fp8_prefill", "sm_89")])
+def test_both_gemms_multiply_fp8_when_allowed(name, card):
+    launches = launches_of(CARDS[card], CALLS[name])
+    assert [launch.variant.multiplies_fp8 for launch in launches if launch.variant] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["dense_prefill", "fp8_prefill", "fp8_by_fp8_prefill"])
+def test_a_persistent_program_runs_all_its_tiles_through_one_pipeline(name):
+    card = CARDS["sm_90"]
+    gemms = [launch for launch in launches_of(card, CALLS[name]) if launch.variant]
+    assert [launch.grid for launch in gemms] == [(card.multiprocessors,)] * 2
+    for launch in gemms:
+        # The last loop that multiplies also fetches weights by TMA and stores results, with no loop inside it.
+        loops = compile_for(card, launch).asm["ttgir"].split("scf.for")
+        loop = next(text for text in reversed(loops) if "warp_group_dot " in text)
+        assert re.search(r"warp_group_dot .*async_tma_copy_global_to_local.*scf\.if.*tt\.store", loop, re.DOTALL)
+
+
+def test_a_split_releases_its_part_and_reads_the_others_from_l2():
+    card = CARDS["sm_90"]
+    launch = next(launch for launch in launches_of(card, CALLS["dense_decode"]) if launch.variant)
+    ptx = compile_for(card, launch).asm["ptx"]
+    assert re.search(
+        r"st\.global.*(bar|barrier)\.sync.*atom\.global\.gpu\.acq_rel\.add.*ld\.global\.cg", ptx, re.DOTALL
+    )
+
+
+@pytest.mark.parametrize("name", ["dense_prefill", "fp8_prefill"])
+def test_hopper_prefill_loads_by_tma_and_overlaps_its_multiplies(name):
+    card = CARDS["sm_90"]
+    gemms = [launch for launch in launches_of(card, CALLS[name]) if launch.name == "gemm_kernel"]
     assert len(gemms) == 2
     for launch in gemms:
         compiled = compile_for(card, launch)
@@ -225,7 +290,8 @@ def test_a_new_token_count_compiles_nothing_new():
                 call(recorder.kernels, tokens)
         return {variant_of(recorder.card, launch) for launch in recorder.launches}
 
-    assert variants(*range(1, 40), 64, 127, 128, 129, 256, 257, 512, 513, 1000, 4096, 65_537) == variants(3, PREFILL)
+    counts = *range(1, 18), 64, 127, 128, 129, 256, 257, 512, 513, 1000, 4096, 65_537
+    assert variants(*counts) == variants(DECODE, *TOKENS_FOR.values())
 
 
 def run_local_experts(kernels, tokens, top_k):
@@ -237,7 +303,7 @@ def run_local_experts(kernels, tokens, top_k):
 
 @pytest.mark.parametrize(
     ("tokens", "top_k", "rows"),
-    [(256, 8, DECODE_ROWS), (257, 8, PREFILL_ROWS), (257, 1, PREFILL_ROWS)],
+    [(128, 8, 16), (129, 8, 32), (129, 1, 32)],
     ids=["few_stay", "many_stay", "all_were_sent_here"],
 )
 def test_tiles_follow_the_routes_that_a_map_is_likely_to_keep(tokens, top_k, rows):
@@ -245,11 +311,11 @@ def test_tiles_follow_the_routes_that_a_map_is_likely_to_keep(tokens, top_k, row
     assert [launch.tiling.rows for launch in launches if launch.tiling] == [rows, rows]
 
 
-@pytest.mark.parametrize(("option", "message"), [("KIND", "no formula"), ("FORM", "no decoder")])
+@pytest.mark.parametrize(("option", "message"), [("kind", "no formula"), ("format", "no decoder")])
 def test_a_new_activation_or_format_is_not_taken_for_an_old_one(option, message):
     card = CARDS["sm_90"]
     launch = next(launch for launch in launches_of(card, CALLS["int4_decode"]) if launch.tiling)
-    launch.options[option] = "new"
+    launch.options["V"] = dataclasses.replace(launch.variant, **{option: "new"})
     with pytest.raises(CompilationError) as raised:
         compile_for(card, launch)
     assert message in "".join(traceback.format_exception(raised.value))

@@ -1,12 +1,15 @@
 """What the conformance suite's small cases leave out: every card's tilings, the long sort, and counts of launches."""
 
+import random
+from functools import partial
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 import triton.language as tl
-from cuda_targets import BF16, CARDS, FP16, FP32, Recorder, every_tiling
+from cuda_targets import BF16, CARDS, FP16, FP32, Recorder
 from tiny_models import tiny_model, token_ids
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
@@ -15,15 +18,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from moe_hal import Activation, Fp8Weight, MoE, align, combine, fused_experts, get_backend, grouped_gemm, permute
 from moe_hal.backend import BackendSpec
 from moe_hal.backend.selection import temporary_backend
-from moe_hal.conformance.kit import compare, inputs, kernel_calls
-from moe_hal.conformance.kit.quantized import FORMATS
+from moe_hal.conformance.kit import compare, elementwise, inputs, kernel_calls, probes
+from moe_hal.conformance.kit.bounds import assert_same_bits
+from moe_hal.conformance.kit.quantized import FORMATS, fp8
 from moe_hal.conformance.kit.subject import Subject
 from moe_hal.errors import BackendUnavailableError
 from moe_hal.integrations.transformers import register
 from moe_hal_cuda import interpreter, tilings
 from moe_hal_cuda.kernels.sorting import ONE_LAUNCH_ROUTES
 
-DECODE, PREFILL = 5, 70
+DECODE, PREFILL = 5, 20
 ACTIVATIONS = {"gpt_oss": Activation("gpt_oss", 1.5, True), "gelu_interleaved": Activation("gelu", interleaved=True)}
 
 
@@ -62,6 +66,17 @@ def check_experts(subject, tokens, form, dtype=BF16, hidden=288, width=160, acti
     compare.by_rows(subject, operator, **arguments)
 
 
+def tilings_of(recorder):
+    return [launch.tiling for launch in recorder.launches if launch.tiling]
+
+
+@pytest.fixture
+def tall():
+    """Prefill's tiles, for fewer rows than the rule would ask."""
+    with tilings.forced("rows=128"):
+        yield
+
+
 FORMS = {
     "dense": lambda weight: weight,
     "transposed": lambda weight: weight.mT.contiguous().mT,
@@ -69,43 +84,126 @@ FORMS = {
 }
 
 
-def test_every_tiling_of_every_card_gives_right_results(subject, recorder):
-    check_experts(subject, DECODE, "dense", hidden=160, width=96)
-    check_experts(subject, DECODE, "fp8", FP16, hidden=160, width=96)
-    for tokens in (DECODE, PREFILL):
-        check_experts(subject, tokens, "int4", FP32, hidden=96, width=32)
-    for name in ("sm_80", "sm_90"):
-        recorder.card = CARDS[name]
+@pytest.mark.parametrize("rows", tilings.TILE_ROWS)
+def test_every_height_of_tile_gives_right_results(subject, recorder, rows):
+    """The rows fill more than half a tile. Runs of several tiles are in the suite."""
+    tokens = rows * 5 // 8
+    with tilings.forced(f"rows={rows}"):
+        check_experts(subject, tokens, "dense", hidden=80, width=80)
+        check_experts(subject, tokens, "fp8", FP16, hidden=160, width=32)
+        check_experts(subject, tokens, "int4", FP32, hidden=32, width=32)
+    assert {tiling.rows for tiling in tilings_of(recorder)} == {rows}
+
+
+@pytest.mark.parametrize("card", ["sm_80"], indirect=True)
+@pytest.mark.parametrize("rows", [64, 128])
+def test_tall_tiles_on_a_card_with_no_tma(subject, recorder, rows):
+    with tilings.forced(f"rows={rows}"):
         check_experts(subject, PREFILL, "fp8", FP16, hidden=160, width=160)
-    check_experts(subject, PREFILL, "dense")
-    check_experts(subject, PREFILL, "dense", FP32, hidden=48, width=32)
+    assert {(tiling.rows, tiling.depth, tiling.persistent) for tiling in tilings_of(recorder)} == {(rows, 64, False)}
 
-    def shapes(found):
-        return {tiling._replace(stages=0) for tiling in found if tiling}  # The interpreter has no pipeline.
 
-    chosen = [tiling for card in CARDS.values() for tiling in every_tiling(card)]
-    assert shapes(launch.tiling for launch in recorder.launches) == shapes(chosen)
+def test_a_persistent_program_takes_tile_after_tile(subject, recorder):
+    recorder.card = recorder.card._replace(multiprocessors=3)
+    compare.as_sums(subject, grouped_gemm, **inputs.gemm_arguments([400, 0, 130, 1], 272, 80, BF16, tail=30))
+    assert (recorder.launches[-1].grid, recorder.launches[-1].tiling.persistent) == ((3,), True)
+
+
+def test_both_gemms_of_the_experts_split_their_depth(subject, recorder):
+    """They share their counters. The last part is short, and the first GEMM's pre-activation has a tail to zero."""
+    with tilings.forced("splits=2"):
+        check_experts(subject, 12, "dense", hidden=272, width=144, operator=kernel_calls.fused_experts)
+    assert [tiling.splits for tiling in tilings_of(recorder)] == [2, 2]
+
+
+def test_a_split_sum_has_the_same_bits_whichever_program_comes_last(subject, recorder, monkeypatch):
+    arguments = inputs.gemm_arguments([3, 1], 16, 2048, BF16, tail=1)
+    compare.as_sums(subject, grouped_gemm, **arguments)
+    arguments["out_dtype"] = FP32
+    expected = subject.run(grouped_gemm, **arguments)
+    assert tilings_of(recorder)[-1].splits == 4
+    draws = random.Random(0)
+    monkeypatch.setattr(interpreter, "reversed", lambda programs: draws.sample(programs, len(programs)), raising=False)
+    for _ in range(2):
+        assert_same_bits(subject.run(grouped_gemm, **arguments), expected, "two orders of programs")
+
+
+FP8_FORMS = {
+    "blocks": partial(fp8, block=(128, 128)),
+    "blocks_in_parts": partial(fp8, block=(128, 128), parts=2),
+    "row_groups": partial(fp8, block=(1, 256), scale_dtype=BF16),
+    "rows": partial(fp8, grid=(-1, 1)),
+    "halves": partial(fp8, grid=(2,)),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "alternative", "activation", "dtype", "rounding_launches"),
+    [
+        ("blocks_in_parts", "splits=2", "silu", BF16, 0),
+        ("halves", "rule", "silu", FP32, 2),
+        ("row_groups", "rows=32", "gpt_oss", FP16, 2),
+        ("blocks", "rows=64", "silu", BF16, 2),
+        ("blocks_in_parts", "rows=128", "silu", BF16, 2),
+        ("rows", "rows=128", "silu", BF16, 2),
+    ],
+)
+def test_fp8_weights_meet_fp8_rows(subject, recorder, form, alternative, activation, dtype, rounding_launches):
+    """Each row of a weight has one value, so that a wrong scale cannot hide in the bound."""
+    kind = ACTIVATIONS.get(activation) or Activation(activation)
+    w13, w2 = (probes.picking(FP8_FORMS[form](2, *shape)) for shape in ((288, 272), (272, 144)))
+    sizes = torch.exp2(torch.arange(3)[:, None] - 2.0 * (torch.arange(272) // 128))  # Each group has its own scale.
+    x, weights = (inputs.normal(2, 3, 272) * sizes).to(dtype), torch.rand(6, 2) + 0.1
+    with tilings.forced(alternative):
+        elementwise.check_experts(subject, x, w13, w2, weights, kind, keeps=True, quantize_activations=True)
+    assert [launch.variant.multiplies_fp8 for launch in recorder.launches if launch.variant] == [True, True]
+    assert names(recorder).count("round") == rounding_launches
+
+
+@pytest.mark.parametrize("alternative", ["rule", "rows=64"])
+@pytest.mark.parametrize("form", ["blocks", "rows"])
+def test_fp8_rows_of_every_size(subject, form, alternative):
+    """From the least normal number to the largest, with peaks on both sides of the step to the next scale."""
+    sizes = torch.tensor([0, 2.0**-126, 2.0**-100, 448, 450, 2.0**100, 2.0**127, torch.inf, torch.nan])
+    rows = (sizes[:, None] * torch.linspace(-0.5, 1, 256)).to(BF16)[None]
+    rows[0, -2:, :-1] = 1
+    weight = probes.picking(FP8_FORMS[form](1, 16, 256))
+    with tilings.forced(alternative):
+        sums = elementwise.run_gemm(subject, rows, weight, quantize_activations=True)
+    elementwise.check_sums(sums[:, :-2], rows[:, :-2], weight, quantize_activations=True)
+    assert sums[0, -2:].isnan().all()
+
+
+@pytest.mark.parametrize(("card", "block"), [("sm_80", 128), ("sm_90", 32)], indirect=["card"])
+def test_rows_stay_floats_where_fp8_would_gain_nothing(subject, card, block):
+    arguments = {"rows": inputs.normal(3, 256, dtype=BF16), "weight": fp8(1, 16, 256, block=(1, block))}
+    run = partial(subject.run, grouped_gemm, **arguments, offsets=inputs.ints([3]))
+    assert_same_bits(run(quantize_activations=True), run(), "calls with quantize_activations and without")
 
 
 @pytest.mark.parametrize(
     ("form", "activation", "read_as"),
     [
         ("dense", "relu2", "tma"),
-        ("transposed", "gelu", "tma_transposed"),
+        ("dense", "gelu", "tma"),
         ("transposed", "gpt_oss", "tma_transposed"),
-        ("sliced", "gelu_interleaved", "strided"),
-        ("int4", "silu", "int4"),
-        ("mxfp4", "gpt_oss", "mxfp4"),
+        ("sliced", "silu", "pointers"),
+        ("int4", "silu", "tma"),
+        ("mxfp4", "gpt_oss", "tma"),
+        ("int8", "gelu_interleaved", "tma"),
+        ("nvfp4", "silu", "tma"),
     ],
 )
-def test_prefill_in_every_form(subject, recorder, form, activation, read_as):
+def test_prefill_in_every_form(subject, recorder, tall, form, activation, read_as):
     check_experts(subject, PREFILL, form, activation=activation, operator=kernel_calls.fused_experts)
     gemms = [launch for launch in recorder.launches if launch.tiling]
-    assert {(launch.options["FORM"], launch.tiling.rows) for launch in gemms} == {(read_as, tilings.PREFILL_ROWS)}
+    assert {(launch.variant.weights_by, launch.tiling.persistent) for launch in gemms} == {
+        (read_as, read_as != "pointers")
+    }
 
 
 @pytest.mark.parametrize("form", ["dense", *FORMATS])
-def test_backward_at_prefill_sizes(subject, form):
+def test_backward_at_prefill_sizes(subject, tall, form):
     sizes = [130, 0, 9]
     weight = FORMATS[form](3, 80, 288) if form in FORMATS else inputs.matrices(3, 80, 288, BF16)
     grad, offsets = inputs.run_rows(sizes, 80, BF16, tail=140), inputs.offsets_of(sizes)

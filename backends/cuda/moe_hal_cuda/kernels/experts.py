@@ -8,6 +8,7 @@ from moe_hal_cuda.kernels.rows import combine_rows
 from moe_hal_cuda.kernels.schedule import empty_schedule
 from moe_hal_cuda.kernels.sorting import empty_routes, sort_routes
 from moe_hal_cuda.target import MOST_ROWS, Target
+from moe_hal_cuda.tilings import Load
 
 
 def fused_experts(
@@ -25,7 +26,8 @@ def fused_experts(
     if num_routes > MOST_ROWS:
         return NotImplemented
     routes = empty_routes(target, ids, num_experts)
-    schedule = empty_schedule(target, num_routes, _likely_local_routes(ids, expert_map, num_experts), num_experts)
+    load = Load(num_routes, _likely_local_routes(ids, expert_map, num_experts), num_experts)
+    schedule = empty_schedule(target, load)
     sort_routes(target, ids, expert_map, 1, routes, schedule)
 
     hidden = target.empty((num_routes, width), x.dtype)

@@ -4,7 +4,6 @@ A value is computed in fp32 and rounded once, to the activations' type. Codes be
 because a GPU converts integers to floats at a fraction of the rate of its other arithmetic.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ import triton
 import triton.language as tl
 
 from moe_hal.backend import Weight
-from moe_hal_cuda.kernels.strided import addresses_in, stack
+from moe_hal_cuda.kernels.strided import Stack, addresses_in, stack, strided
 from moe_hal_cuda.target import ceil_div
 
 # The float 2^23. Its last mantissa bit is worth 1, so OR-ing an integer into it adds that integer.
@@ -25,12 +24,12 @@ _FP32_NAN = tl.constexpr(0x7FC00000)
 _FP32_HALF_OF_LEAST_NORMAL = tl.constexpr(0x00400000)
 
 
-class Quantized(NamedTuple):
-    """A `Weight` as a kernel argument. Sizes count elements, but for `row_bytes`."""
+class Scales(NamedTuple):
+    """All of a `Weight` but its codes, as a kernel argument. Sizes count elements, but for `row_bytes`."""
 
-    codes: Any
     scale: Any
     zeros: Any
+    factor: Any
     rows: Any
     columns: Any
     row_bytes: Any
@@ -39,73 +38,97 @@ class Quantized(NamedTuple):
     part_blocks: Any
 
 
-def quantized(weight: Weight) -> Quantized:
-    assert weight.scale is not None
-    _, rows, columns = weight.shape
-    codes = weight.data.view(torch.uint8)  # sm_80 has no FP8 type, even for a pointer.
-    zeros = None if weight.zeros is None else stack(weight.zeros)
+def scales_of(weight: Weight) -> Scales | None:
+    if weight.scale is None:
+        return None
+    experts, rows, columns = weight.shape
+    # sm_80 has no FP8 type, even for a pointer.
+    scale = weight.scale.view(torch.uint8) if weight.scale.element_size() == 1 else weight.scale
+    factor = None if weight.factor is None else strided(weight.factor.view(experts, -1).expand(experts, 2))
+    zeros = None if weight.zeros is None or factor is not None else stack(weight.zeros)
     part_rows = rows // weight.parts
     blocks = part_rows, weight.block_rows, ceil_div(part_rows, weight.block_rows)
-    return Quantized(stack(codes), stack(weight.scale), zeros, rows, columns, codes.shape[2], *blocks)
+    return Scales(stack(scale), zeros, factor, rows, columns, weight.data.shape[2], *blocks)
 
 
 def scale_columns(weight: Weight) -> int:
-    """How many columns share a scale, or 0 if all do, so that every width shares one compiled kernel."""
+    """How many columns share a scale, or 0 if all do."""
     return 0 if weight.block_columns >= weight.shape[2] else weight.block_columns
 
 
-def scale_run(weight: Weight, tile_columns: int) -> int:
-    """The longest runs into which a tile's columns can be cut so that each has one scale."""
-    return math.gcd(scale_columns(weight), tile_columns)
+@triton.jit
+def scale_places(
+    scales: Scales, grid: Stack, expert: tl.tensor, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """Where `grid` has the entries for the weights at `rows` and `columns`, which broadcast."""
+    if scales.block_rows == 1:
+        block_rows = rows
+    else:
+        part = (rows >= scales.part_rows).to(tl.int32)
+        block_rows = part * scales.part_blocks + (rows - part * scales.part_rows) // scales.block_rows
+    block_columns = columns // V.scale_columns if V.scale_columns > 0 else columns * 0
+    starts = grid.data + expert.to(tl.int64) * grid.expert_stride + block_rows.to(tl.int64) * grid.row_stride
+    return starts + block_columns.to(tl.int64) * grid.column_stride
 
 
 @triton.jit
 def load_decoded(
-    weight: Quantized,
+    codes: tl.tuple,
+    scales: Scales,
     expert: tl.tensor,
     rows: tl.tensor,
+    first_row: tl.tensor,
     first_column: tl.tensor,
     COLUMNS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SCALE_COLUMNS: tl.constexpr,
-    SCALE_RUN: tl.constexpr,
-    CONVERTS_FP8: tl.constexpr,
+    V: tl.constexpr,
 ) -> tl.tensor:
-    """The fp32 [rows, COLUMNS] values, with zeros outside the matrix."""
-    tl.static_assert(FORMAT == "fp8" or FORMAT == "int4" or FORMAT == "mxfp4", "no decoder for this format")
+    """The fp32 [rows, COLUMNS] values, with zeros outside the matrix. `first_row` is the first of `rows`."""
     ROWS: tl.constexpr = rows.shape[0]
-    RUNS: tl.constexpr = COLUMNS // SCALE_RUN
-    real = (rows < weight.rows)[:, None]
-    run_starts = first_column + tl.arange(0, RUNS) * SCALE_RUN
-    scaled = real & (run_starts < weight.columns)[None, :]
-    if weight.block_rows == 1:
-        block_rows = rows
+    RUNS: tl.constexpr = COLUMNS // V.scale_run
+    BYTES: tl.constexpr = COLUMNS // V.codes_a_byte
+    first_byte = tl.multiple_of(first_column // V.codes_a_byte, BYTES)
+    real = (rows < scales.rows)[:, None]
+    if V.weights_by == "tma":
+        stored = tl.reshape(codes.load([expert, 0, first_row, first_byte]), (ROWS, BYTES))
     else:
-        part = (rows >= weight.part_rows).to(tl.int32)
-        block_rows = part * weight.part_blocks + (rows - part * weight.part_rows) // weight.block_rows
-    block_columns = run_starts // SCALE_COLUMNS if SCALE_COLUMNS > 0 else tl.zeros((RUNS,), tl.int32)
-    scale = tl.load(addresses_in(weight.scale, expert, block_rows, block_columns), scaled, 0)
+        places = first_byte + tl.arange(0, BYTES)
+        stored = tl.load(addresses_in(codes, expert, rows, places), real & (places < scales.row_bytes)[None, :], 0)
+    run_starts = (first_column + tl.arange(0, RUNS) * V.scale_run)[None, :]
+    scaled = real & (run_starts < scales.columns)
+    scale = tl.load(scale_places(scales, scales.scale, expert, rows[:, None], run_starts, V), scaled, 0)
 
-    PER_BYTE: tl.constexpr = 1 if FORMAT == "fp8" else 2
-    places = tl.multiple_of(first_column // PER_BYTE, COLUMNS // PER_BYTE) + tl.arange(0, COLUMNS // PER_BYTE)
-    codes = tl.load(addresses_in(weight.codes, expert, rows, places), real & (places < weight.row_bytes)[None, :], 0)
-    if FORMAT == "fp8":
-        values = _from_e4m3(codes, CONVERTS_FP8)
+    if V.format == "fp8":
+        values = _from_e4m3(stored, V.converts_fp8)
+    elif V.format == "int8":
+        values = _above_base(stored.to(tl.int32) ^ 128) - (2.0**23 + 128)
+    elif V.format == "mxfp4":
+        values, scale = _from_e2m1(_nibbles(stored)), _from_e8m0(scale)
+    elif V.format == "nvfp4":
+        values, scale = _from_e2m1(_nibbles(stored)), _from_e4m3(scale, V.converts_fp8) * _factor(scales, expert, rows)
     else:
-        nibbles = tl.interleave(codes.to(tl.int32) & 15, codes.to(tl.int32) >> 4)
-        if FORMAT == "mxfp4":
-            values = _from_e2m1(nibbles)
-            scale = _from_e8m0(scale)
-        elif weight.zeros is None:
-            values = _above_base(nibbles) - (2.0**23 + _INT4_DEFAULT_ZERO)
+        tl.static_assert(V.format == "int4", "no decoder for this format")
+        if scales.zeros is None:
+            values = _above_base(_nibbles(stored)) - (2.0**23 + _INT4_DEFAULT_ZERO)
         else:
-            zeros = tl.load(addresses_in(weight.zeros, expert, block_rows, block_columns), scaled, 0)
-            values = _above_base(nibbles) - _spread(_above_base(zeros.to(tl.int32)), ROWS, RUNS, SCALE_RUN)
-    values *= _spread(scale.to(tl.float32), ROWS, RUNS, SCALE_RUN)
-    if FORMAT == "int4" and SCALE_COLUMNS == 0:
+            zeros = tl.load(scale_places(scales, scales.zeros, expert, rows[:, None], run_starts, V), scaled, 0)
+            values = _above_base(_nibbles(stored)) - _spread(_above_base(zeros.to(tl.int32)), ROWS, RUNS, V.scale_run)
+    values *= _spread(scale.to(tl.float32), ROWS, RUNS, V.scale_run)
+    if V.format == "int4" and V.scale_columns == 0:
         # Past a row's end the nibble is 0, which is not the value 0, and might round to infinity in fp16.
-        values = tl.where((first_column + tl.arange(0, COLUMNS) < weight.columns)[None, :], values, 0.0)
+        values = tl.where((first_column + tl.arange(0, COLUMNS) < scales.columns)[None, :], values, 0.0)
     return values
+
+
+@triton.jit
+def _nibbles(stored: tl.tensor) -> tl.tensor:
+    return tl.interleave(stored.to(tl.int32) & 15, stored.to(tl.int32) >> 4)
+
+
+@triton.jit
+def _factor(scales: Scales, expert: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """NVFP4's factor for each row, as a column."""
+    pair = scales.factor.data + expert.to(tl.int64) * scales.factor.row_stride
+    return tl.where(rows < scales.rows // 2, tl.load(pair), tl.load(pair + scales.factor.column_stride))[:, None]
 
 
 @triton.jit

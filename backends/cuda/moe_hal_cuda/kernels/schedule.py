@@ -1,7 +1,7 @@
 """The list of a GEMM's row tiles, made on the device. Shapes alone bound its length, so the host never waits.
 
-An entry is a tile's expert, its first row, and the end of its expert's run. Rows past the last run come next, with
-expert -1, and any entries left over are empty.
+An entry is a tile's expert, its first row, and the end of its expert's run. Any entries left over are empty. After
+the entries come three totals, and then the counters for tiles whose depth is split, which start at zero.
 
 Offsets are checked here and not in the GEMMs: an assertion is a function call, and ptxas serialises `wgmma` in a
 kernel that has one.
@@ -15,9 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_hal_cuda.target import WITH_ASSERTIONS, Target, ceil_div
-from moe_hal_cuda.tilings import tile_rows
+from moe_hal_cuda.tilings import MOST_SPLIT_TILES, Load, tile_rows
 
 _FIELDS = tl.constexpr(3)
+_COUNTERS = tl.constexpr(MOST_SPLIT_TILES)
 _BLOCK = tl.constexpr(256)
 _TILES_PER_PROGRAM = 8
 _MOST_PROGRAMS = 128
@@ -29,21 +30,21 @@ class Schedule(NamedTuple):
     entries: Tensor
     capacity: int
     rows: int
+    load: Load
 
 
-def empty_schedule(target: Target, num_rows: int, likely_rows: int, num_experts: int) -> Schedule:
-    """`likely_rows` is a guess at how many of the rows lie in a run. It only chooses the tiles."""
-    rows = tile_rows(likely_rows, num_experts)
-    runs = min(num_experts + 1, num_rows)
-    capacity = (num_rows + runs * (rows - 1)) // rows
-    return Schedule(target.empty((capacity, _FIELDS.value), torch.int32), capacity, rows)
+def empty_schedule(target: Target, load: Load) -> Schedule:
+    rows = tile_rows(load)
+    capacity = load.most_tiles(rows)
+    entries = target.empty(((capacity + 1) * _FIELDS.value + MOST_SPLIT_TILES,), torch.int32)
+    return Schedule(entries, capacity, rows, load)
 
 
 def schedule_runs(target: Target, offsets: Tensor, num_rows: int) -> Schedule:
     num_experts = offsets.shape[0]
-    schedule = empty_schedule(target, num_rows, num_rows, num_experts)
+    schedule = empty_schedule(target, Load(num_rows, num_rows, num_experts))
     grid = (min(ceil_div(num_rows, schedule.rows * _TILES_PER_PROGRAM), _MOST_PROGRAMS),)
-    target.launch(schedule_kernel, grid, offsets, num_experts, num_rows, *schedule, **WITH_ASSERTIONS)
+    target.launch(schedule_kernel, grid, offsets, num_experts, num_rows, *schedule[:3], **WITH_ASSERTIONS)
     return schedule
 
 
@@ -67,7 +68,7 @@ def schedule_kernel(
         experts = first + tl.arange(0, _BLOCK)
         starts, ends = _checked_runs(offsets, experts, num_experts, num_rows)
         listed = list_runs(entries, capacity, tile_rows, listed, experts, starts, ends)
-    list_tail(entries, capacity, tile_rows, listed, tl.load(offsets + num_experts - 1), num_rows)
+    list_tail(entries, capacity, listed, tl.load(offsets + num_experts - 1), num_rows)
 
 
 @triton.jit(do_not_specialize=["offsets", "num_runs", "num_rows"])
@@ -105,13 +106,14 @@ def list_runs(
 
 
 @triton.jit
-def list_tail(
-    entries: tl.tensor, capacity: tl.tensor, tile_rows: tl.tensor, listed: tl.tensor, start: tl.tensor, end: tl.tensor
-) -> None:
+def list_tail(entries: tl.tensor, capacity: tl.tensor, listed: tl.tensor, start: tl.tensor, end: tl.tensor) -> None:
+    """Ends the list. The rows from `start` to `end` lie past the last run."""
     for first in range(listed + tl.program_id(0) * _BLOCK, capacity, tl.num_programs(0) * _BLOCK):
         tiles = first + tl.arange(0, _BLOCK)
-        starts = tl.minimum(start + (tiles - listed).to(tl.int64) * tile_rows, end)
-        _write(entries, tiles, (tiles >= 0) & (tiles < capacity), -1, starts, end)
+        _write(entries, tiles, (tiles >= 0) & (tiles < capacity), 0, 0, 0)
+    if tl.program_id(0) == 0:
+        _write(entries, capacity, True, tl.minimum(listed, capacity), tl.maximum(start, 0), end)
+        tl.store(counter_of(entries, capacity, tl.arange(0, _COUNTERS)), 0)
 
 
 @triton.jit
@@ -128,3 +130,14 @@ def _write(
 def read_entry(entries: tl.tensor, tile: tl.tensor) -> tl.tuple:
     entry = entries + tile.to(tl.int64) * _FIELDS
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+
+@triton.jit
+def read_totals(entries: tl.tensor, capacity: tl.tensor) -> tl.tuple:
+    """How many entries are in use, the first row past the last run, and the number of rows."""
+    return read_entry(entries, capacity)
+
+
+@triton.jit
+def counter_of(entries: tl.tensor, capacity: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return entries + (capacity.to(tl.int64) + 1) * _FIELDS + tile

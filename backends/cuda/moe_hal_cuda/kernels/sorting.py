@@ -62,7 +62,7 @@ def sort_routes(
         (ceil_div(num_routes, _BLOCK.value), copiers),
         *(*routes, span_counts, span),
         *(*out, out.order.shape[0], block_size),
-        *(schedule or (None, 0, 0)),
+        *(schedule or (None, 0, 0))[:3],
         *(x, rows, width, ids.shape[1]),
         num_stages=1,
         **ALL_REGISTERS,
@@ -170,7 +170,7 @@ def sort_kernel(
     if writes:
         _pad_tail(order, block_experts, used, capacity, block_size, num_routes)
     if entries is not None:
-        list_tail(entries, num_entries, tile_rows, listed, used, num_routes)
+        list_tail(entries, num_entries, listed, used, num_routes)
     if rows is not None:
         _copy_rows(x, rows, width, routes // top_k, places, kept)
         _zero_rows(rows, width, used + routes, routes < num_routes - used)

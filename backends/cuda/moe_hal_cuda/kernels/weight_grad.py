@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_hal_cuda import tilings
-from moe_hal_cuda.kernels.gemm import banded_tile
 from moe_hal_cuda.kernels.schedule import check_offsets
 from moe_hal_cuda.kernels.strided import Strided, addresses, strided
+from moe_hal_cuda.kernels.tiles import banded_tile
 from moe_hal_cuda.target import ALL_REGISTERS, MOST_ROWS, Target, ceil_div
 from moe_hal_cuda.tilings import is_aligned
 
@@ -30,13 +30,16 @@ def grouped_weight_grad(target: Target, grad: Tensor, rows: Tensor, offsets: Ten
         target.launch(sum_runs_kernel, grid, *operands, width, COLUMNS=columns, DEPTH=depth)
         return None
     wide = rows.element_size() == 2 and is_aligned(grad) and is_aligned(rows)
-    tiling = tilings.choose(target.card, tilings.PREFILL_ROWS, wide)
+    tiling = tilings.for_weight_grad(target.card, wide)
     target.launch(
         weight_grad_kernel,
         (num_runs * ceil_div(height, tiling.rows) * ceil_div(width, tiling.columns),),
         *(*operands, height, width),
         PRECISION=tilings.dot_precision(rows.dtype),
-        **tiling.launch_options() | ALL_REGISTERS,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        DEPTH=tiling.depth,
+        **tiling.compiler_options() | ALL_REGISTERS,
     )
     return None
 
