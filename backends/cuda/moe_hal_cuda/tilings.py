@@ -54,7 +54,7 @@ class Gemm(NamedTuple):
         wide: The rows have at most 16 bits, and every operand can be read 16 bytes at a time. If not, each element
             takes an address of its own or a scalar multiply, and only a small tile fits in registers.
         halves: Whether a tile takes half of its columns from gate, and half from up.
-        bulky: Whether a tall tile needs room in registers for a second tile of results, or for many scales.
+        bulky: Whether a tile needs room in registers for a second tile of results, or for many scales.
         boxed: Whether the weights lie so that TMA can read a tile as one box.
     """
 
@@ -200,7 +200,7 @@ def _columns(card: Card, gemm: Gemm, rows: int) -> int:
             return WARP_GROUP_ROWS * halves
         return 64 if rows == DECODE_ROWS else 128
     if gemm.arithmetic == "fp8":
-        return 128  # Each sum is held twice, as a step's and as the total.
+        return 128 if card.multiplies_from_shared else 64  # Each sum is held twice, as a step's and as the total.
     if gemm.arithmetic == "decoded":
         return 128 * halves if card.multiplies_from_shared and not gemm.bulky else 128
     return (256 if card.multiplies_from_shared else 128) // (2 if gemm.bulky else 1)
@@ -210,6 +210,8 @@ def _depth(card: Card, gemm: Gemm, rows: int) -> int:
     """A cache line of 16-bit values, or twice that where reading weights is the limit and registers allow it."""
     if gemm.arithmetic == "fp8":
         return FP8_GROUP
+    if gemm.arithmetic == "decoded" and gemm.bulky:
+        return 64
     reads_codes = gemm.arithmetic == "decoded" and rows < PREFILL_ROWS and card.multiplies_from_shared
     return 128 if rows == DECODE_ROWS or reads_codes else 64
 
