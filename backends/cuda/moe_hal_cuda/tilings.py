@@ -190,30 +190,29 @@ def _tile(card: Card, gemm: Gemm, rows: int) -> Tiling:
     if not gemm.wide:
         columns = 64 if gemm.arithmetic == "dense" or rows == DECODE_ROWS else 32
         return Tiling(rows, columns, 32 if rows == DECODE_ROWS else 16, warps, _FEWEST_STAGES)
-    return Tiling(rows, _columns(card, gemm, rows), _depth(card, gemm, rows), warps, _MOST_STAGES)
+    return Tiling(rows, _columns(card, gemm, rows), _depth(gemm, rows), warps, _MOST_STAGES)
 
 
 def _columns(card: Card, gemm: Gemm, rows: int) -> int:
     halves = 2 if gemm.halves else 1
-    if rows < PREFILL_ROWS:
-        if weights_go_left(gemm.arithmetic, rows):
-            return WARP_GROUP_ROWS * halves
-        return 64 if rows == DECODE_ROWS else 128
+    if rows < PREFILL_ROWS and weights_go_left(gemm.arithmetic, rows):
+        return WARP_GROUP_ROWS * halves
+    # With `mma.sync` the operands pass through registers too.
+    roomy = card.multiplies_from_shared and not gemm.bulky
     if gemm.arithmetic == "fp8":
-        return 128 if card.multiplies_from_shared else 64  # Each sum is held twice, as a step's and as the total.
+        return 128 if roomy else 64  # Each sum is held twice, as a step's and as the total.
+    if rows < PREFILL_ROWS:
+        return 64 if rows == DECODE_ROWS else 128
     if gemm.arithmetic == "decoded":
-        return 128 * halves if card.multiplies_from_shared and not gemm.bulky else 128
+        return 128 * halves if roomy else 128
     return (256 if card.multiplies_from_shared else 128) // (2 if gemm.bulky else 1)
 
 
-def _depth(card: Card, gemm: Gemm, rows: int) -> int:
-    """A cache line of 16-bit values, or twice that where reading weights is the limit and registers allow it."""
+def _depth(gemm: Gemm, rows: int) -> int:
+    """A cache line of each row, or two in decoding if registers allow."""
     if gemm.arithmetic == "fp8":
         return FP8_GROUP
-    if gemm.arithmetic == "decoded" and gemm.bulky:
-        return 64
-    reads_codes = gemm.arithmetic == "decoded" and rows < PREFILL_ROWS and card.multiplies_from_shared
-    return 128 if rows == DECODE_ROWS or reads_codes else 64
+    return 128 if rows == DECODE_ROWS and not (gemm.arithmetic == "decoded" and gemm.bulky) else 64
 
 
 def weights_go_left(arithmetic: str, rows: int) -> bool:

@@ -97,17 +97,16 @@ def _describe(
     _, _, activation, preactivation = first_layer or (None, 1, None, None)
     halves = activation is not None and activation.gated and not activation.interleaved
     width = out.shape[1] * (1 if activation is None else activation.projections)
+    run = formats.scale_columns(weight)
     if _multiplies_fp8(card, weight) and is_aligned(out):
         arithmetic, wide = "fp8", True
+        bulky = run > 0 and not _has_one_scale_a_tile(weight, halves, FP8_GROUP)
     elif weight.format == "dense":
         arithmetic, wide = "dense", _is_wide(rows) and (is_aligned(weight.data) or is_aligned(weight.data, 1))
-    else:
-        long_runs = formats.scale_columns(weight) % _SHORTEST_WIDE_SCALE_RUN == 0
-        arithmetic, wide = "decoded", _is_wide(rows) and is_aligned(weight.data) and long_runs
-    if weight.format == "dense":
         bulky = not halves and (out.element_size() == 4 or preactivation is not None)
     else:
-        bulky = formats.scale_columns(weight) % _SHORTEST_LIGHT_SCALE_RUN != 0
+        arithmetic, wide = "decoded", _is_wide(rows) and is_aligned(weight.data) and run % _SHORTEST_WIDE_SCALE_RUN == 0
+        bulky = run % _SHORTEST_LIGHT_SCALE_RUN != 0
     # A box of transposed gate and up would reach the tensor cores only by way of registers.
     boxed = weight.data.is_contiguous() or (weight.format == "dense" and weight.data.mT.is_contiguous() and not halves)
     return Gemm(schedule.load, width, rows.shape[1], arithmetic, wide and is_aligned(out), halves, bulky, boxed)
@@ -159,18 +158,17 @@ def _variant(
         untransposed=untransposed,
         scale_columns=scale_columns,
         scale_run=math.gcd(scale_columns, tiling.columns if untransposed else tiling.depth),
-        one_scale_a_tile=gemm.arithmetic == "fp8" and _has_one_scale_a_tile(weight, gemm, tiling.columns),
+        one_scale_a_tile=gemm.arithmetic == "fp8" and _has_one_scale_a_tile(weight, gemm.halves, tiling.columns),
         kind="none" if first_layer is None else first_layer.activation.kind,
         halves=gemm.halves,
         interleaved=first_layer is not None and first_layer.activation.interleaved,
     )
 
 
-def _has_one_scale_a_tile(weight: Weight, gemm: Gemm, columns: int) -> bool:
+def _has_one_scale_a_tile(weight: Weight, halves: bool, columns: int) -> bool:
     """Tiles start afresh with each half, and blocks with each part."""
-    halves = 2 if gemm.halves else 1
-    run = columns // halves
-    in_step = weight.parts == halves or weight.shape[1] // 2 % run == 0
+    run = columns // 2 if halves else columns
+    in_step = (weight.parts == 2) == halves or weight.shape[1] // 2 % run == 0
     return weight.block_rows % run == 0 and in_step
 
 
