@@ -8,6 +8,7 @@ import torch
 import triton
 
 from moe_hal.backend import Kernels, Weight
+from moe_hal_cuda import tilings
 from moe_hal_cuda.kernels import activation_grad, aux_loss, experts, gemm, linear, routing, rows, sorting, weight_grad
 from moe_hal_cuda.plans import PlannedFunction
 from moe_hal_cuda.target import Runner, Target
@@ -38,6 +39,7 @@ def kernels(runner_for: Callable[[torch.device], Runner], detail: str) -> Kernel
         quantizes_activations=("fp8",),
         activations=_ACTIVATIONS,
         infers_one_run=True,
+        tilings=tilings,
         detail=f"Triton {triton.__version__} on {detail}",
     )
 

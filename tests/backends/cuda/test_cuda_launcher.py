@@ -21,7 +21,7 @@ def ask():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "form", "training"), [(1, "dense", False), (8192, "dense", True), (8192, "fp8", False)]
+    ("tokens", "form", "training"), [(1, "dense", False), (8192, "dense", True), (8192, "fp8_by_fp8", False)]
 )
 def test_a_plan_hands_the_driver_the_same_bytes_as_triton_would(ask, tokens, form, training):
     replayed, usual = ask("experts_replayed_and_by_triton", tokens, form, training)

@@ -50,7 +50,7 @@ def test_no_split_has_more_tiles_than_counters():
 def test_each_alternative_is_what_a_call_launches_when_it_is_forced(tokens, form, some):
     recorder = Recorder(CARDS["sm_90"])
     usual = launched(recorder, tokens, form)
-    listed = tilings.alternatives(lambda: launched(recorder, tokens, form))
+    listed = recorder.kernels.tilings.alternatives(lambda: launched(recorder, tokens, form))
     assert next(iter(listed.items())) == ("rule", usual)
     assert some <= set(listed)
     assert len(set(listed.values())) == len(listed)
