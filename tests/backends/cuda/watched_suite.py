@@ -21,4 +21,10 @@ def watched(interpreter, kernel, grid, *arguments, **options):
 
 if __name__ == "__main__":
     Interpreter.launch = watched
-    sys.exit(main() or (f"these kernels and heights of tile never ran: {unseen}" if unseen else 0))
+    try:
+        main()
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    if unseen:
+        sys.exit(f"these kernels and heights of tile never ran: {unseen}")

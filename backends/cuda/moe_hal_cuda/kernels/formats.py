@@ -104,7 +104,7 @@ def load_decoded(
     elif V.format == "mxfp4":
         values, scale = _from_e2m1(_nibbles(stored)), _from_e8m0(scale)
     elif V.format == "nvfp4":
-        values, scale = _from_e2m1(_nibbles(stored)), _from_e4m3(scale, V.converts_fp8) * _factor(scales, expert, rows)
+        values, scale = _from_e2m1(_nibbles(stored)), _from_e4m3(scale, V.converts_fp8)
     else:
         tl.static_assert(V.format == "int4", "no decoder for this format")
         if scales.zeros is None:
@@ -113,6 +113,8 @@ def load_decoded(
             zeros = tl.load(scale_places(scales, scales.zeros, expert, rows[:, None], run_starts, V), scaled, 0)
             values = _above_base(_nibbles(stored)) - _spread(_above_base(zeros.to(tl.int32)), ROWS, RUNS, V.scale_run)
     values *= _spread(scale.to(tl.float32), ROWS, RUNS, V.scale_run)
+    if scales.factor is not None:
+        values *= _factor(scales, expert, rows)  # Last, since its product with a scale alone may overflow.
     if V.format == "int4" and V.scale_columns == 0:
         # Past a row's end the nibble is 0, which is not the value 0, and might round to infinity in fp16.
         values = tl.where((first_column + tl.arange(0, COLUMNS) < scales.columns)[None, :], values, 0.0)

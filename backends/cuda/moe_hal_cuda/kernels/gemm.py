@@ -75,15 +75,14 @@ def multiply(
     column_tiles = ceil_div(gemm.width, tiling.columns)
     programs = schedule.capacity * column_tiles * tiling.splits
     parts = target.empty((programs, tiling.rows, tiling.columns), torch.float32) if tiling.splits > 1 else None
+    half_or_whole = gemm.width // 2 if gemm.halves else gemm.width
     settings = None if activation is None else settings_of(activation)
     target.launch(
         gemm_kernel,
         (min(programs, target.card.multiprocessors) if tiling.persistent else programs,),
         _descriptor(rows, tiling.rows, tiling.depth) if variant.rows_by_tma else strided(rows),
         _weight_operand(weight, variant),
-        Inputs(
-            order, top_k, row_scale, formats.scales_of(weight), out.shape[1] if gemm.halves else gemm.width, gemm.depth
-        ),
+        Inputs(order, top_k, row_scale, formats.scales_of(weight), half_or_whole, gemm.depth),
         Results(out, preactivation, out.shape[1], None if bias is None else strided(bias), settings),
         *(schedule.entries, schedule.capacity, column_tiles, parts, tiling.splits, int(zero_tail)),
         V=variant,
@@ -138,9 +137,7 @@ def _variant(
 ) -> Variant:
     # The host encodes a descriptor for every launch, which short tiles cannot repay.
     by_tma = gemm.wide and tiling.rows >= WARP_GROUP_ROWS and card.multiplies_from_shared
-    weights_by = (
-        "pointers" if not (by_tma and gemm.boxed) else "tma" if weight.data.is_contiguous() else "tma_transposed"
-    )
+    box = "tma" if weight.data.is_contiguous() else "tma_transposed"
     scale_columns = formats.scale_columns(weight)
     return Variant(
         rows=tiling.rows,
@@ -153,7 +150,7 @@ def _variant(
         converts_fp8=card.converts_fp8,
         precision=tilings.dot_precision(rows.dtype),
         weights_go_left=tilings.weights_go_left(gemm.arithmetic, tiling.rows),
-        weights_by=weights_by,
+        weights_by=box if by_tma and gemm.boxed else "pointers",
         rows_by_tma=by_tma and first_layer is None and rows.is_contiguous(),
         untransposed=untransposed,
         scale_columns=scale_columns,
