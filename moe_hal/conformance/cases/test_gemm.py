@@ -17,6 +17,12 @@ def test_gemm_shapes(subject: Subject, sizes: list[int], out: int, width: int, d
     compare.as_sums(subject, grouped_gemm, **inputs.gemm_arguments(sizes, out, width, dtype, tail=3))
 
 
+@pytest.mark.parametrize("count", [130, 260, 515])
+def test_long_aligned_runs_in_16_bits(subject: Subject, count: int) -> None:
+    """A GPU's tall tiles serve only such calls, so this one does not take its turn among the types."""
+    compare.as_sums(subject, grouped_gemm, **inputs.gemm_arguments([count, 3], 16, 16, torch.bfloat16, tail=3))
+
+
 @pytest.mark.standard
 @pytest.mark.parametrize(("sizes", "out", "width"), named(GEMM_SHAPES))
 def test_gemm_transposed_weights(subject: Subject, sizes: list[int], out: int, width: int, dtype: torch.dtype) -> None:

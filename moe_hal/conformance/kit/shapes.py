@@ -24,8 +24,6 @@ GEMM_SHAPES = {
     "decode": ([1, 0, 1, 2], 64, 128),
     "ragged": ([0, 3, 17, 0], 35, 67),
     "past_one_tile_of_rows": ([130, 5], 20, 24),
-    "long_aligned_run": ([260], 16, 16),
-    "prefill": ([515, 3], 16, 16),
     "past_one_tile_of_columns": ([9], 261, 19),
     "deep": ([2, 7], 9, 531),
     "all_runs_empty": ([0, 0], 5, 8),

@@ -20,23 +20,27 @@ class Results(NamedTuple):
     width: Any
     bias: Any
     settings: Any
+    last: None = None
 
 
 @triton.jit
 def finish_tile(total: tl.tensor, results: Results, tile: Tile, V: tl.constexpr) -> None:
+    ROWS: tl.constexpr = V.rows
+    COLUMNS: tl.constexpr = V.columns
+    KIND: tl.constexpr = V.kind
     out, width = results.out, results.width
     projected = 2 * width if V.halves or V.interleaved else width
     rows, real = rows_of(tile, V)
     columns, inside = columns_of(tile, width if V.halves else projected, V)
     total = _with_bias(total, results.bias, tile.expert, columns, inside)
     if V.halves:
-        gate, up = tl.split(tl.permute(tl.reshape(total, (V.rows, 2, V.columns // 2)), (0, 2, 1)))
-        result = gated(gate, up, results.settings, V.kind)
+        gate, up = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        result = gated(gate, up, results.settings, KIND)
     elif V.interleaved:
-        gate, up = tl.split(tl.reshape(total, (V.rows, V.columns // 2, 2)))
-        result = gated(gate, up, results.settings, V.kind)
-    elif V.kind != "none":
-        result = curve(total, results.settings, V.kind)[0]
+        gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
+        result = gated(gate, up, results.settings, KIND)
+    elif KIND != "none":
+        result = curve(total, results.settings, KIND)[0]
     else:
         result = total
 

@@ -36,6 +36,7 @@ class Scales(NamedTuple):
     part_rows: Any
     block_rows: Any
     part_blocks: Any
+    last: None = None
 
 
 def scales_of(weight: Weight) -> Scales | None:

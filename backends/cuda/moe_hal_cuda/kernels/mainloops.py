@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
     scales: Any
     width: Any
     depth: Any
+    last: None = None
 
 
 class Tile(NamedTuple):
@@ -77,10 +78,12 @@ def sum_tile(
     V: tl.constexpr,
 ) -> tl.tensor:
     """The fp32 [rows, columns] sums."""
+    ROWS: tl.constexpr = V.rows
+    COLUMNS: tl.constexpr = V.columns
     rows, real = rows_of(tile, V)
     sources = rows if inputs.order is None else tl.load(inputs.order + rows, real, 0) // inputs.top_k
     columns, _ = columns_of(tile, inputs.width, V)
-    total = tl.zeros((V.columns, V.rows) if V.weights_go_left else (V.rows, V.columns), tl.float32)
+    total = tl.zeros((COLUMNS, ROWS) if V.weights_go_left else (ROWS, COLUMNS), tl.float32)
     for step in range(first_step, end_step):
         first = step * V.depth
         left = _load_rows(x, tile.start, sources, real, first, inputs.depth, V)
@@ -137,13 +140,15 @@ def _load_weights(
     weight: tl.tuple, inputs: Inputs, tile: Tile, columns: tl.tensor, first: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
     """[depth, columns] dense weights or FP8 codes, with zeros outside the expert's matrix."""
+    COLUMNS: tl.constexpr = V.columns
+    DEPTH: tl.constexpr = V.depth
     if V.weights_by == "tma":
         box = weight.load([tile.expert, 0, _first_column(tile, V), first])
-        weights = tl.trans(tl.reshape(box, (V.columns, V.depth)))
+        weights = tl.trans(tl.reshape(box, (COLUMNS, DEPTH)))
     elif V.weights_by == "tma_transposed":
-        weights = tl.reshape(weight.load([tile.expert, first, _first_column(tile, V)]), (V.depth, V.columns))
+        weights = tl.reshape(weight.load([tile.expert, first, _first_column(tile, V)]), (DEPTH, COLUMNS))
     else:
-        terms = first + tl.arange(0, V.depth)
+        terms = first + tl.arange(0, DEPTH)
         inside = (terms < inputs.depth)[:, None] & columns_of(tile, inputs.width, V)[1][None, :]
         weights = tl.load(addresses_in(weight, tile.expert, terms, columns), inside, 0.0)
     return weights

@@ -92,7 +92,9 @@ def _arrives_last(counter: tl.tensor, splits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _add_parts(parts: tl.tensor, first: tl.tensor, splits: tl.tensor, real: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    total = tl.zeros((V.rows, V.columns), tl.float32)
+    ROWS: tl.constexpr = V.rows
+    COLUMNS: tl.constexpr = V.columns
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for split in range(splits):
         # Other SMs wrote these, so they are read from L2.
         total += tl.load(_part_of(parts, first + split, V), real, 0.0, cache_modifier=".cg")

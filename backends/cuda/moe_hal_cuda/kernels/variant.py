@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Variant:
     """Nothing here follows the token count, but through the tiling.
 
+    Triton 3.6 takes a number here into a shape, or a string into a call, only as a local `tl.constexpr`.
+
     Attributes:
         format: The weights' format.
         multiplies_fp8: Whether FP8 weights meet rows that are rounded to FP8.
