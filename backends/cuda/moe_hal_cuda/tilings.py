@@ -136,7 +136,8 @@ def for_weight_grad(card: Card, wide: bool) -> Tiling:
 def alternatives(call: Callable[[], object]) -> dict[str, tuple[Tiling, ...]]:
     """Runs `call` once. Gives its GEMMs' tilings under `"rule"`, and then under each name that would change them."""
     global _asked
-    _asked = asked = []
+    asked: list[tuple[Card, Gemm]] = []
+    _asked = asked
     try:
         with forced(_RULE):
             call()
