@@ -20,6 +20,9 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+
+# Triton would import this during the first launch, and keep the interpreter's `static_assert` for every later compile.
+import triton.compiler.code_generator
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter as stock

@@ -8,6 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
 import triton.language as tl
 from cuda_targets import BF16, CARDS, FP16, FP32, Recorder
 from tiny_models import tiny_model, token_ids
@@ -307,6 +308,7 @@ def test_interpreting_leaves_triton_as_it_was_even_after_an_error(subject):
     before = dict(vars(tl)), dict(vars(tl.tensor))
     subject.rejects(align, "ids", ids=inputs.ints([[9]]), num_experts=4, block_size=4)
     assert (dict(vars(tl)), dict(vars(tl.tensor))) == before
+    assert tl.static_assert in triton.compiler.code_generator.CodeGenerator.statically_implemented_functions
 
 
 def test_the_interpreter_refuses_a_grid_that_a_gpu_would(recorder):
