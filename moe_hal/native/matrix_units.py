@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,30 +16,42 @@ Switch = Callable[[torch.dtype, bool], bool]
 # Gives the results of some products on a device, for inputs of a float type.
 Products = Callable[[Kernels, torch.device, torch.dtype], Tensor]
 
-# Runs of 133, 0, 3 and 33 rows and a tail. Every size ends inside a tile, and there are too many rows to stream.
-_OFFSETS, _ROWS, _OUT, _IN = (133, 133, 136, 169), 171, 150, 72
+
+class Trial(NamedTuple):
+    """The sizes of the check's products. By default each ends inside a tile, and there are too many rows to stream.
+
+    Attributes:
+        rounds: Whether results have the inputs' type. If not they are fp32.
+    """
+
+    offsets: tuple[int, ...] = (133, 133, 136, 169)
+    rows: int = 171
+    out: int = 150
+    width: int = 72
+    rounds: bool = False
 
 
-def exact_products(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Tensor:
+def exact_products(kernels: Kernels, device: torch.device, dtype: torch.dtype, trial: Trial | None = None) -> Tensor:
     """Each kind of product, on small integers times powers of two, whose sums are exact in any order."""
     assert kernels.grouped_gemm is not None and kernels.grouped_weight_grad is not None
     generator = torch.Generator().manual_seed(0)
-    experts = len(_OFFSETS)
+    ends, count, out, width, rounds = trial or Trial()
+    experts = len(ends)
 
     def integers(low: int, high: int, *shape: int, unit: float = 1, dtype: torch.dtype = dtype) -> Tensor:
         return (torch.randint(low, high, shape, generator=generator, device="cpu") * unit).to(dtype).to(device)
 
     def dirty(*shape: int) -> Tensor:
-        return torch.full(shape, torch.nan, dtype=torch.float32, device=device)
+        return torch.full(shape, torch.nan, dtype=dtype if rounds else torch.float32, device=device)
 
-    offsets = torch.tensor(_OFFSETS, dtype=torch.int32, device=device)
+    offsets = torch.tensor(ends, dtype=torch.int32, device=device)
     # In fp16 these gradients are subnormal, which a matrix unit might flush to zero.
-    rows, grad = integers(-4, 5, _ROWS, _IN), integers(-4, 5, _ROWS, _OUT, unit=2.0**-20)
-    dense = Weight("dense", integers(-4, 5, experts, _OUT, _IN))
-    codes = integers(0, 256, experts, _OUT, _IN // 2, dtype=torch.uint8)
-    packed = Weight("int4", codes, integers(1, 3, experts, _OUT, 1), block_rows=1, block_columns=_IN)
+    rows, grad = integers(-4, 5, count, width), integers(-4, 5, count, out, unit=2.0**-20)
+    dense = Weight("dense", integers(-4, 5, experts, out, width))
+    codes = integers(0, 256, experts, out, width // 2, dtype=torch.uint8)
+    packed = Weight("int4", codes, integers(1, 3, experts, out, 1), block_rows=1, block_columns=width)
 
-    results = dirty(_ROWS, _OUT), dirty(_ROWS, _OUT), dirty(_ROWS, _IN), dirty(experts, _OUT, _IN)
+    results = dirty(count, out), dirty(count, out), dirty(count, width), dirty(experts, out, width)
     kernels.grouped_gemm(rows, dense, offsets, None, False, results[0])
     kernels.grouped_gemm(rows, packed, offsets, None, False, results[1])
     kernels.grouped_gemm(grad, dense, offsets, None, True, results[2])

@@ -2,13 +2,13 @@
 
 import ctypes
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from moe_hal.backend import BackendUnavailableError, Kernels
-from moe_hal.native import Launch, bind
+from moe_hal.native import Launch, bind, describe_matrix_units
 from moe_hal_xpu import toolchain, xmx
+from moe_hal_xpu.tilings import XmxTilings
 
 _WITHOUT_A_CARD = "or set MOE_HAL_EMULATE=1 to run its kernels on the CPU"
 
@@ -25,14 +25,9 @@ def load() -> Kernels:
     library = _open_library()
     kernels = bind(library, _launch, formats=toolchain.FORMATS, activations=toolchain.ACTIVATIONS)
     card = torch.device("xpu", torch.xpu.current_device())
-    on_xmx = xmx.enable_where_right(kernels, card, partial(xmx.switch, library, _launch(card).stream))
-    units = "XMX for " + " and ".join(str(dtype).removeprefix("torch.") for dtype in on_xmx) if on_xmx else "no XMX"
-    return replace(kernels, detail=f"{torch.xpu.get_device_name(card)}, {units}")
-
-
-def suits_torch(compiler: int, torchs: int) -> bool:
-    """Versions are written as 20250302. A runtime serves the compilers of its year, up to its own release."""
-    return compiler // 10_000 == torchs // 10_000 and compiler // 100 <= torchs // 100
+    on_xmx = xmx.enable_if_right(library, _launch(card).stream, kernels, card)
+    units = describe_matrix_units(on_xmx, "XMX")
+    return replace(kernels, tilings=XmxTilings(library), detail=f"{torch.xpu.get_device_name(card)}, {units}")
 
 
 def _open_library() -> ctypes.CDLL:
@@ -44,7 +39,7 @@ def _open_library() -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise BackendUnavailableError(f"the kernels do not load beside torch ({error}); {remedy}") from error
-    if not suits_torch(built_by := library.moe_xpu_compiler_version(), torchs):
+    if not toolchain.suits_torch(built_by := library.moe_xpu_compiler_version(), torchs):
         raise BackendUnavailableError(f"icpx {built_by} does not suit torch's SYCL runtime; {remedy}")
     return library
 

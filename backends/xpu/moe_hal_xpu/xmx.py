@@ -1,73 +1,36 @@
-"""Turns the XMX kernel on only where it gives the tiled kernel's answers. No emulator can run it."""
+"""The XMX kernel's switch, and the check that guards it on a card."""
 
 import ctypes
-import warnings
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from moe_hal.backend import Kernels, Weight
+from moe_hal.backend import Kernels
+from moe_hal.native import Trial, enable_where_right, exact_products
+from moe_hal_xpu.tilings import XmxTilings
 
-# Turns the kernel on or off for a float type, and says whether it is on.
-Switch = Callable[[torch.dtype, bool], bool]
+DTYPES = (torch.bfloat16, torch.float16)
 
-# Runs of 70, 0, 3 and 33 rows and a tail. Every size ends inside a tile, and there are too many rows to stream.
-_OFFSETS, _ROWS, _OUT, _IN = (70, 70, 73, 106), 108, 150, 72
+# Block loads can read every size, and each ends inside a tile. The first run gives rows to all of the largest tile's
+# sub-groups, so that they meet at its barrier. Results have the inputs' type, which takes them through block stores.
+_SHAPE = Trial(offsets=(200, 200, 203, 236), rows=238, out=264, width=160, rounds=True)
 
 
 def switch(library: ctypes.CDLL, queue: int, dtype: torch.dtype, on: bool) -> bool:
+    """Turns the kernel on or off for a float type, and says whether it is on."""
     return bool(library.moe_xpu_enable_xmx(ctypes.c_void_p(queue if on else None), dtype == torch.float16) == 1)
 
 
-# The backend may be loaded under a mode that makes tensors fake, and the card would follow their null addresses.
-@_disable_current_modes()
-def enable_where_right(kernels: Kernels, device: torch.device, switch: Switch) -> list[torch.dtype]:
+def enable_if_right(library: ctypes.CDLL, queue: int, kernels: Kernels, device: torch.device) -> list[torch.dtype]:
     """Gives the types for which the kernel is left on. It waits for the device, so it runs once, on loading."""
-    enabled = []
-    for dtype in (torch.bfloat16, torch.float16):
-        if not switch(dtype, True):
-            continue
-        switch(dtype, False)
-        tiled = _products(kernels, device, dtype)
-        switch(dtype, True)
-        try:
-            agrees = torch.equal(_products(kernels, device, dtype), tiled)
-            fault = None if agrees else "its results differ from the tiled kernel's"
-        except RuntimeError as error:
-            fault = str(error)
-        if fault is None:
-            enabled.append(dtype)
-        else:
-            switch(dtype, False)
-            message = f"moe_hal uses its slower tiled GEMM for {dtype}, since the XMX kernel failed its check: {fault}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return enabled
+    return enable_where_right(kernels, device, partial(switch, library, queue), partial(_products, library))
 
 
-def _products(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Each kind of product, on small integers times powers of two, whose sums are exact in any order."""
-    assert kernels.grouped_gemm is not None and kernels.grouped_weight_grad is not None
-    generator = torch.Generator().manual_seed(0)
-    experts = len(_OFFSETS)
-
-    def integers(low: int, high: int, *shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.randint(low, high, shape, generator=generator, device="cpu").to(dtype).to(device)
-
-    def dirty(*shape: int) -> Tensor:
-        return torch.full(shape, torch.nan, dtype=torch.float32, device=device)
-
-    offsets = torch.tensor(_OFFSETS, dtype=torch.int32, device=device)
-    # In fp16 these gradients are subnormal, which a matrix unit might flush to zero.
-    rows, grad = integers(-4, 5, _ROWS, _IN), integers(-4, 5, _ROWS, _OUT) * 2.0**-20
-    dense = Weight("dense", integers(-4, 5, experts, _OUT, _IN))
-    codes = integers(0, 256, experts, _OUT, _IN // 2, dtype=torch.uint8)
-    packed = Weight("int4", codes, integers(1, 3, experts, _OUT, 1), block_rows=1, block_columns=_IN)
-
-    results = dirty(_ROWS, _OUT), dirty(_ROWS, _OUT), dirty(_ROWS, _IN), dirty(experts, _OUT, _IN)
-    kernels.grouped_gemm(rows, dense, offsets, None, False, results[0])
-    kernels.grouped_gemm(rows, packed, offsets, None, False, results[1])
-    kernels.grouped_gemm(grad, dense, offsets, None, True, results[2])
-    kernels.grouped_weight_grad(grad, rows, offsets, results[3])
-    return torch.cat([result.cpu().flatten() for result in results])
+def _products(library: ctypes.CDLL, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Between them, the two tiles use every block message, the split barrier and the split along the depth."""
+    results = []
+    for tiling in ("16x64", "256x256"):
+        with XmxTilings(library).forced(tiling):
+            results.append(exact_products(kernels, device, dtype, _SHAPE))
+    return torch.cat(results)

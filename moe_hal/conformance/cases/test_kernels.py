@@ -88,6 +88,16 @@ def test_grouped_weight_grad(subject: Subject, sizes: list[int], out: int, width
     compare.as_sums(subject, kernel_calls.grouped_weight_grad, **weight_grad_arguments(sizes, out, width, dtype))
 
 
+@pytest.mark.every_dtype
+def test_backward_on_whole_lines(subject: Subject, dtype: torch.dtype) -> None:
+    """As in real models, every row is aligned and fills a cache line, which a matrix unit's loads may need."""
+    sizes = [35, 0, 2]
+    arguments = weight_grad_arguments(sizes, 40, 72, dtype)
+    compare.as_sums(subject, kernel_calls.grouped_weight_grad, **arguments)
+    gemm = inputs.gemm_arguments(sizes, 40, 72, dtype) | {"rows": arguments["grad"]}
+    compare.as_sums(subject, kernel_calls.untransposed_gemm, **gemm)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_grouped_weight_grad_strides(subject: Subject, layout: str, dtype: torch.dtype) -> None:
     arguments = map_floats(LAYOUTS[layout], weight_grad_arguments([9, 0, 1], 21, 37, dtype))

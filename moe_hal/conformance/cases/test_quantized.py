@@ -101,6 +101,13 @@ def test_quantized_gemm(subject: Subject, make: Maker, out: int, width: int, dty
     compare.by_rows(subject, kernel_calls.untransposed_gemm, rows=run_rows(sizes, out, dtype, tail=2), **arguments)
 
 
+@pytest.mark.parametrize("half", [BF16, standard(FP16)], ids=inputs.dtype_name)
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantized_whole_lines(subject: Subject, format: str, half: torch.dtype) -> None:
+    """As in real models, every row is aligned and fills a cache line, which a matrix unit's loads may need."""
+    test_quantized_gemm(subject, FORMATS[format], 40, 128, half)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_quantized_strides(subject: Subject, format: str, layout: str, dtype: torch.dtype) -> None:

@@ -22,3 +22,8 @@ def xpu(xpu_library, monkeypatch):
     monkeypatch.setenv("MOE_HAL_EMULATE", "1")
     torch.manual_seed(0)
     return Subject("xpu", moe_hal.get_backend("xpu"), lambda call: None)
+
+
+@pytest.fixture
+def tilings(xpu):
+    return xpu.backend.kernels.tilings

@@ -7,6 +7,7 @@ from gpu_launches import launching
 from moe_hal import Activation, grouped_gemm
 from moe_hal.conformance.kit import compare, inputs, kernel_calls, quantized
 
+GEMMS = {"streamed": "StreamingGemm", "tiled": "TiledGemm", "xmx": "XmxGemm"}
 # Runs that end inside a tile of four rows, with four rows to an expert at most, on average.
 SIZES = [1, 0, 9, 0, 4, 2, 0]
 ACTIVATIONS = [Activation("silu"), Activation("gpt_oss", clamp=1.5, interleaved=True), Activation("relu2")]
@@ -14,8 +15,9 @@ DTYPES = pytest.mark.parametrize("dtype", inputs.FLOAT_DTYPES, ids=inputs.dtype_
 
 
 @pytest.fixture
-def only(xpu_library):
-    return lambda *gemms: launching(xpu_library, {"streamed": "StreamingGemm", "tiled": "TiledGemm"}, gemms)
+def only(xpu_library, tilings):
+    with tilings.forced("vector"):
+        yield lambda *gemms: launching(xpu_library, GEMMS, gemms)
 
 
 def in_form(weight, form):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import struct
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from moe_hal.native.builder import INCLUDE_DIRECTORY, build
-from moe_hal_xpu import emulation, hardware, moe_hal_backend, toolchain
+from moe_hal_xpu import emulation, hardware, moe_hal_backend, toolchain, xmx
 
 # From the SPIR-V specification.
 MAGIC, HEADER_WORDS = struct.pack("<I", 0x07230203), 5
@@ -41,22 +42,19 @@ def spirv_kernels(library):
 
 def test_every_kernel_is_spirv_with_no_fp64(xpu_library):
     kernels = spirv_kernels(xpu_library)
-    registered = re.findall(rb"_ZTSN3moe3xpu5Entry\w+", Path(xpu_library._name).read_bytes())
+    registered = re.findall(rb"_ZTSN3moe3xpu(?:5|3xmx10Large)Entry\w+", Path(xpu_library._name).read_bytes())
     assert {name.decode() for name in registered} == set(kernels)
     assert [name for name, needs in kernels.items() if FLOAT64 in needs] == []
-    with_matrices = [name for name, needs in kernels.items() if any("matrix" in str(need) for need in needs)]
-    assert with_matrices == [name for name in kernels if "XmxEngine" in name]
-    assert len(with_matrices) == 2 * 7, "for each 16-bit type: six formats and the weight gradient"
 
 
 def run_compiler(*arguments):
-    recipe = toolchain.recipe()
+    recipe = toolchain.card_recipe()
     command = [*recipe.compiler, *recipe.flags, f"-I{recipe.directory}", f"-I{INCLUDE_DIRECTORY}", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_sources_have_no_warnings(xpu_library, tmp_path):
-    """As one file, since most of the time goes into SYCL's headers."""
+    """As for a card, and as one file, since most of the time goes into SYCL's headers."""
     whole = tmp_path / "whole.cpp"
     whole.write_text("".join(f'#include "{path}"\n' for path in toolchain.recipe().directory.rglob("*.cpp")))
     done = run_compiler("-fsyntax-only", "-Wall", "-Wextra", "-Werror", whole)
@@ -138,18 +136,34 @@ def test_a_torch_without_xpu_is_explained(monkeypatch):
     ("torchs", "suits"), [("20250301", True), ("20250400", True), ("20250201", False), ("20260000", False)]
 )
 def test_the_compiler_must_suit_torchs_runtime(torchs, suits):
-    assert hardware.suits_torch(20250302, int(torchs)) == suits
+    assert toolchain.suits_torch(20250302, int(torchs)) == suits
+
+
+@pytest.mark.parametrize(
+    ("torchs", "chosen"), [(None, "checkout"), ("20250302", "checkout"), ("20260000", "path"), ("20240100", "checkout")]
+)
+def test_the_compiler_that_suits_torch_is_chosen(monkeypatch, tmp_path, torchs, chosen):
+    for place, version in (("checkout", "2025.3.2"), ("path", "2026.0.0")):
+        (tmp_path / place).mkdir()
+        (tmp_path / place / "icpx").write_text(f"#!/bin/sh\necho 'Intel(R) oneAPI DPC++/C++ Compiler {version}'")
+        (tmp_path / place / "icpx").chmod(0o755)
+    monkeypatch.setattr(toolchain, "_IN_CHECKOUT", tmp_path / "checkout/icpx")
+    monkeypatch.setenv("PATH", str(tmp_path / "path"))
+    monkeypatch.delenv("MOE_HAL_ICPX", raising=False)
+    monkeypatch.setattr(torch.version, "xpu", torchs)
+    assert shutil.which(toolchain.compiler()) == str(tmp_path / chosen / "icpx")
 
 
 def test_loading_for_a_card(xpu_library, monkeypatch):
     """torch.xpu is a mock here, whose queue is the CPU device's."""
     queue, built_by = xpu_library.moe_xpu_emulation_queue(), xpu_library.moe_xpu_compiler_version()
     monkeypatch.setattr(toolchain, "build_for_cards", toolchain.build_for_emulation)
+    monkeypatch.setattr(xmx, "enable_if_right", lambda library, on, *_: [torch.bfloat16] if on == queue else [])
     monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", {1: queue}.get, raising=False)
     monkeypatch.setattr(torch.xpu, "current_device", lambda: 1)
     monkeypatch.setattr(torch.xpu, "get_device_name", str)
     monkeypatch.setattr(torch.version, "xpu", str(built_by))
-    assert hardware.load().detail == "xpu:1, no XMX"
+    assert hardware.load().detail == "xpu:1, XMX for bfloat16"
     monkeypatch.setattr(torch.version, "xpu", "20240100")
     with pytest.raises(RuntimeError, match=r"use the icpx of oneAPI 2024\.1"):
         hardware.load()

@@ -23,7 +23,7 @@ constexpr int kLanes = 16, kSubGroups = kThreads / kLanes;
 constexpr size_t kMostGroupSize = 512, kMostLocalBytes = 64 * 1024, kMostArgumentBytes = 2048;
 static_assert(kThreads <= kMostGroupSize);
 // SYCL counts a launch's work-items in an int.
-constexpr int64_t kMostGroupsPerLaunch = (int64_t{1} << 30) / kThreads;
+constexpr int64_t kMostGroupsPerLaunch = (int64_t{1} << 30) / kMostGroupSize;
 
 struct Math {
   using Value = float;
@@ -55,6 +55,10 @@ class Block {
 
   MOE_INLINE void reject() const {
     assert(rejected_ && "moe_hal: an id, a map entry, a slot or an offset is out of range");
+    reject_emulated();
+  }
+  // For a model of an instruction, where an assertion at each use would be slow to compile.
+  MOE_INLINE void reject_emulated() const {
     if (rejected_) *rejected_ = 1;
   }
 
@@ -64,23 +68,26 @@ class Block {
   int32_t* rejected_;  // Null on a GPU.
 };
 
-// What a kernel may ask of the device, besides fp16. Using more, such as fp64, is a compile error.
-template <class Kernel>
-constexpr sycl::aspect kAspectOf = sycl::aspect::fp16;
+template <class Entry>
+MOE_INLINE void enter([[maybe_unused]] const Entry& entry, [[maybe_unused]] sycl::nd_item<1> item) {
+#ifdef __SYCL_DEVICE_ONLY__  // The host's pass would spend time on a copy that never runs.
+  using Shared = typename decltype(entry.kernel)::Shared;
+  static_assert(sizeof(Shared) <= kMostLocalBytes && sizeof(Entry) <= kMostArgumentBytes);
+  entry.kernel(Block(item, entry.first, entry.rejected),
+               *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group()));
+#endif
+}
 
+// A kernel that asks the device for more than fp16, such as fp64, does not compile.
 template <class Kernel>
 struct Entry {
   Kernel kernel;
   int64_t first;
   int32_t* rejected;
 
-  [[sycl::reqd_work_group_size(kThreads), sycl::reqd_sub_group_size(kLanes),
-    sycl::device_has(sycl::aspect::fp16, sycl::aspect(kAspectOf<Kernel>))]] void
+  [[sycl::reqd_work_group_size(kThreads), sycl::reqd_sub_group_size(kLanes), sycl::device_has(sycl::aspect::fp16)]] void
   operator()(sycl::nd_item<1> item) const {
-    using Shared = typename Kernel::Shared;
-    static_assert(sizeof(Shared) <= kMostLocalBytes && sizeof(Entry) <= kMostArgumentBytes);
-    kernel(Block(item, first, rejected),
-           *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group()));
+    enter(*this, item);
   }
 };
 
@@ -98,12 +105,12 @@ class Device {
 
   const sycl::queue& queue() const { return queue_; }
 
-  template <class Kernel>
-  void run(int64_t blocks, const Kernel& kernel) {
+  template <template <class> class Way = Entry, class Kernel>
+  void run(int64_t blocks, const Kernel& kernel, int threads = kThreads) {
     report_launch<Kernel>();
     for (int64_t first = 0; first < blocks; first += kMostGroupsPerLaunch) {
-      const sycl::nd_range<1> range(lesser(blocks - first, kMostGroupsPerLaunch) * kThreads, kThreads);
-      const Entry<Kernel> entry{kernel, first, emulated_ ? &rejected_ : nullptr};
+      const sycl::nd_range<1> range(lesser(blocks - first, kMostGroupsPerLaunch) * threads, threads);
+      const Way<Kernel> entry{kernel, first, emulated_ ? &rejected_ : nullptr};
       sycl::ext::oneapi::experimental::nd_launch(queue_, range, entry);
     }
   }

@@ -6,16 +6,19 @@
 #include "moe_hal/gpu/experts.h"
 #include "moe_hal/gpu/routing.h"
 #include "prepare.h"
+#include "xmx/xmx.h"
 
 namespace moe::xpu {
 namespace {
 
 void grouped_gemm(const GroupedGemmArgs& args, Scratch&, Device& device) { multiply(product_of(args), device); }
 
-// A small batch takes four launches in any weight format. A large one is only sorted.
+// A small batch takes four launches in any weight format. A large one is only sorted, unless the XMX kernel comes next,
+// whose block loads cannot gather.
 void fused_experts(const FusedExpertsArgs& args, Scratch& scratch, Device& device) {
   run_experts(args, scratch, device, [&](const FusedPermuteArgs& permute) {
-    const bool copies_rows = prepares_in_one_launch(args.ids);
+    const bool copies_rows =
+        prepares_in_one_launch(args.ids) || xmx::takes({permute.rows, permute.sort.offsets, args.w13, {}, {}}, device);
     copies_rows ? prepare(permute, scratch, device) : sort_routes(permute.sort, scratch, device);
     return copies_rows;
   });

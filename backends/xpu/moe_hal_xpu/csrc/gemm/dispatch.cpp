@@ -3,6 +3,7 @@
 #include "gemm/gemm.h"
 #include "moe_hal/gpu/gemm/tile.h"
 #include "moe_hal/gpu/run_sums.h"
+#include "xmx/xmx.h"
 
 namespace moe::xpu {
 namespace {
@@ -22,16 +23,16 @@ bool suits_streaming(const Product& product) {
 
 void multiply(Product product, Device& device) {
   require_countable(product.height(), product.width(), product.depth(), device);
+  if (xmx::takes(product, device)) return xmx::multiply(product, device);
   face_memory_order(product);
   if (suits_streaming(product) && can_stream(product)) return multiply_streaming(product, device);
-  if (can_use_xmx(product.rows.dtype, device)) return multiply_xmx(product, device);
   multiply_tiled(product, device);
 }
 
 void grouped_weight_grad(const GroupedWeightGradArgs& args, Scratch& scratch, Device& device) {
   require_countable(args.out.size[1], args.out.size[2], greater(args.rows.size[0], args.out.size[0]), device);
   if (args.grad.size[1] == 1) return sum_runs(args, device);
-  if (can_use_xmx(args.rows.dtype, device)) return weight_grad_xmx(args, device);
+  if (xmx::takes(args, device)) return xmx::weight_grad(args, device);
   weight_grad_tiled(args, scratch, device);
 }
 

@@ -19,9 +19,4 @@ constexpr int kVectorTileRows = 64;
 void multiply_tiled(const Product& product, Device& device);
 void weight_grad_tiled(const GroupedWeightGradArgs& args, Scratch& scratch, Device& device);
 
-// xmx.cpp, for bf16 and fp16.
-bool can_use_xmx(DType dtype, const Device& device);
-void multiply_xmx(const Product& product, Device& device);
-void weight_grad_xmx(const GroupedWeightGradArgs& args, Device& device);
-
 }  // namespace moe::xpu

@@ -38,13 +38,23 @@ class Epilogue {
   // `sum_at(row, place)` reads shared memory. Neighbouring threads store neighbouring columns.
   template <class Block, class SumAt>
   MOE_DEVICE void finish(const Block& block, int width, const Tile& tile, SumAt sum_at) const {
-    const int units = gated_ ? width / 2 : width, unit = block.thread() & (units - 1);
+    const int units = units_in(width);
+    finish_unit(width, tile, block.thread() & (units - 1), block.thread() / units, kThreads / units, sum_at);
+  }
+
+  // A unit is a column, or with a gate a pair of them.
+  MOE_INLINE int units_in(int width) const { return gated_ ? width / 2 : width; }
+
+  // One thread's part of `finish`, for a kernel that deals out the units and rows itself.
+  template <class SumAt>
+  MOE_DEVICE void finish_unit(int width, const Tile& tile, int unit, int first_row, int row_step, SumAt sum_at) const {
+    const int units = units_in(width);
     const int gate = gated_ && !split_ ? 2 * unit : unit, up = split_ ? gate + units : gate + 1;
     const int32_t gate_column = column(width, tile.strip, gate), up_column = column(width, tile.strip, up);
     if (gate_column < 0) return;
 
     const float gate_bias = bias_at(tile, gate_column), up_bias = gated_ ? bias_at(tile, up_column) : 0.0f;
-    for (int row = block.thread() / units; row < tile.height; row += kThreads / units) {
+    for (int row = first_row; row < tile.height; row += row_step) {
       const int64_t out_row = tile.out_row + row;
       const float gate_sum = sum_at(row, gate) + gate_bias, up_sum = gated_ ? sum_at(row, up) + up_bias : 0.0f;
       if (out_) store_float(out_, out_row * columns_ + gate_column, gate_sum);

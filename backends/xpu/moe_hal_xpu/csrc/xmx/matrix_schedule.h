@@ -4,14 +4,17 @@
 #include "device.h"
 #include "moe_hal/gpu/schedule.h"
 
-namespace moe::xpu {
+namespace moe::xpu::xmx {
 
 // Every tile of every expert's matrix, with the expert's run as the depth.
-template <int kHeight>
 class MatrixSchedule {
  public:
-  MatrixSchedule(const Groups& groups, int64_t strips, int64_t matrix_rows)
-      : groups_(groups), strips_(strips), matrix_rows_(matrix_rows), tiles_(ceil_div(matrix_rows, kHeight) * strips) {}
+  MatrixSchedule(const Groups& groups, int height, int64_t strips, int64_t matrix_rows)
+      : groups_(groups),
+        height_(height),
+        strips_(strips),
+        matrix_rows_(matrix_rows),
+        tiles_(ceil_div(matrix_rows, height) * strips) {}
 
   int64_t blocks() const { return tiles_ * groups_.experts; }
 
@@ -22,15 +25,15 @@ class MatrixSchedule {
       block.reject();
       return {};
     }
-    const int32_t first = within / strips_ * kHeight, height = lesser(kHeight, matrix_rows_ - first);
+    const int32_t first = within / strips_ * height_, height = lesser(height_, matrix_rows_ - first);
     const int64_t out_row = int64_t{expert} * matrix_rows_ + first;
     return {expert, first, height, out_row, within % strips_, run.first, run.first + run.count, false};
   }
 
  private:
   Groups groups_;
-  int32_t strips_, matrix_rows_;
+  int32_t height_, strips_, matrix_rows_;
   int64_t tiles_;
 };
 
-}  // namespace moe::xpu
+}  // namespace moe::xpu::xmx
