@@ -70,7 +70,7 @@ def _timings_table(timings: dict[str, Result], gains: dict[str, dict[str, float]
         if "copy_bandwidth" in best:
             shares = [f"{1e12 * teraflops(best) / best['dense_flops_per_second']:.0%}", f"{percent_of_copy(best):.0f}%"]
         alternative = next((f"{tiling} {gain:.2f}" for tiling, gain in gains.get(cell, {}).items()), "")
-        table.add_row(cell, *times, f"{teraflops(best):.3g}", *shares, alternative)
+        table.add_row(cell, *times, f"{teraflops(best):.4g}", *shares, alternative)
     return table
 
 
