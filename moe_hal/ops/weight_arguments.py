@@ -58,12 +58,18 @@ def as_weight(name: str, arguments: Any, legend: str, sizes: checks.Sizes, x: Te
         raise type(error)(f"{name}: {error}") from None
     checks.check_shape(name, quantized.shape, legend, sizes)
     operand = quantized.operand()
-    as_bytes = data.dtype is torch.uint8 and operand.data.dtype is not torch.uint8  # As a layer stores codes.
-    same_tensors = (operand.data is data or as_bytes) and operand.scale is scale and operand.zeros is zeros
+    codes, grid = _as_given(operand.data, data), _as_given(operand.scale, scale)
+    same_tensors = codes is not None and grid is not None and operand.zeros is zeros
     if not same_tensors or (data.numel() and blocks[0] and blocks != operand[4:]):
         raise TypeError(f"{name} does not hold {format} in the form that this call was traced with")
-    codes = View(data, methodcaller("view", operand.data.dtype)) if as_bytes else data
-    return (WeightForRoundedRows if rounding else Weight)._make((format, codes, *operand[2:]))
+    return (WeightForRoundedRows if rounding else Weight)._make((format, codes, grid, *operand[3:]))
+
+
+def _as_given(needed: Any, given: Tensor) -> Tensor | View | None:
+    """How a plan gets `needed` from its argument, if it can. A layer holds what is int8 or float8 as bytes."""
+    if given.dtype is torch.uint8 and needed.dtype is not torch.uint8:
+        return View(given, methodcaller("view", needed.dtype))
+    return given if needed is given else None
 
 
 def as_bias(name: str, bias: Tensor | None, legend: str, sizes: checks.Sizes, x: Tensor) -> Tensor | checks.Cast | None:

@@ -1,7 +1,12 @@
-"""Undoes a cast of a buffer that must keep its type. FSDP and others cast buffers without telling their module."""
+"""Protects buffers that must keep their type. FSDP and others cast buffers without telling their module."""
 
 import torch
 from torch import Tensor
+
+
+def float8_as_bytes(tensor: Tensor) -> Tensor:
+    """Torch cannot unpickle float8 nor broadcast it with Gloo, and code that casts floats would take it for them."""
+    return tensor.view(torch.uint8) if tensor.dtype is torch.float8_e4m3fn else tensor
 
 
 def undo_cast(cast: Tensor, uncast: Tensor | None, *, by_element: bool) -> Tensor:

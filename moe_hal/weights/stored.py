@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from moe_hal.storage import is_plain
 from moe_hal.tracing import is_exporting, is_traced
 from moe_hal.weights.borrowing import stop_borrowing
-from moe_hal.weights.casts import undo_cast
+from moe_hal.weights.casts import float8_as_bytes, undo_cast
 from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.freezing import requested_trainability
@@ -35,6 +35,7 @@ class StoredWeight(nn.Module):
 
     Attributes:
         codes: uint8, for FP8 and int8 too, so that code which casts every float tensor passes them by.
+        scale: For NVFP4, uint8 likewise.
         layout: Says what the other tensors are; see `moe_hal.weights.stored_form`.
         float_type, trainable: What it would have as a parameter. The type follows casts.
     """
@@ -46,8 +47,9 @@ class StoredWeight(nn.Module):
     layout: Tensor
     float_type = torch.float32
     trainable = True
-    # Second tensors on the memory of the scales and any factor, which outlive a cast of the first.
-    _uncast: tuple[Tensor, ...] = ()
+    # The one buffer that may hold floats, and a second tensor on its memory, which outlives a cast of the first.
+    _castable = "scale"
+    _uncast: Tensor | None = None
 
     def __init__(
         self, weight: QuantizedWeight, float_type: torch.dtype = torch.float32, trainable: bool = True
@@ -72,11 +74,11 @@ class StoredWeight(nn.Module):
     def arguments(self) -> WeightArguments:
         """`unwrap().arguments()`, for a forward, which has no time to make the object."""
         buffers: dict[str, Any] = self._buffers
-        scale = buffers["scale"]
-        if is_dynamo_compiling() or scale.dtype is not self._scale_type or not self._knows(buffers["layout"]):
+        was_cast = buffers[self._castable].dtype is not self._castable_type
+        if is_dynamo_compiling() or was_cast or not self._knows(buffers["layout"]):
             parts = self._parts()
             return self._type.arguments_of(*parts)
-        return self._type.arguments_of(buffers["codes"], scale, buffers[self._type.extra], self._blocks)
+        return self._type.arguments_of(buffers["codes"], buffers["scale"], buffers[self._type.extra], self._blocks)
 
     def _parts(self) -> tuple[Tensor, Tensor, Tensor | None, Blocks]:
         buffers: dict[str, Any] = self._buffers
@@ -84,28 +86,22 @@ class StoredWeight(nn.Module):
             self._follow_layout(buffers["layout"])
         elif is_exporting():
             self._assert_layout(buffers["layout"])
-        if buffers["scale"].dtype is not self._scale_type:  # No cast leaves the e4m3 scales of a factor as they were.
-            buffers = {**buffers, **self._undo_casts()}
+        if buffers[self._castable].dtype is not self._castable_type:
+            buffers = {**buffers, self._castable: self._undo_cast()}
         return buffers["codes"], buffers["scale"], buffers[self._type.extra], self._blocks
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
         # FSDP and others cast buffers without telling their module, but come through here to find them.
-        if not is_traced() and self.scale.dtype is self._scale_type:
-            self._uncast = tuple(each.detach() for each in self._floats().values()) if is_plain(self.scale) else ()
+        if not is_traced() and (floats := getattr(self, self._castable)).dtype is self._castable_type:
+            self._uncast = floats.detach() if is_plain(floats) else None
         if not torch.compiler.is_compiling() and (trainable := requested_trainability()) is not None:
             self.trainable = trainable
         yield from super().named_modules(*arguments, **options)
 
-    def _floats(self) -> dict[str, Tensor]:
-        return {"scale": self.scale} if self._type.extra != "factor" else {"scale": self.scale, "factor": self.factor}
-
-    def _undo_casts(self) -> dict[str, Tensor]:
-        restored = {
-            part: undo_cast(cast, self._uncast[place] if self._uncast else None, by_element=False)
-            for place, (part, cast) in enumerate(self._floats().items())
-        }
+    def _undo_cast(self) -> Tensor:
+        restored = undo_cast(getattr(self, self._castable), self._uncast, by_element=False)
         if not torch.compiler.is_compiling():
-            self._buffers.update(restored)
+            self._buffers[self._castable] = restored
         return restored
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
@@ -125,7 +121,8 @@ class StoredWeight(nn.Module):
         """Forward reads these copies, since reading a tensor would wait for the device."""
         self.format, self.shape = weight.format, weight.shape
         self._type, self._blocks, self._layout = type(weight), weight.blocks, layout_of(weight)
-        self._scale_type, self._uncast = weight.tensors()["scale"].dtype, ()
+        self._castable = "factor" if weight.extra == "factor" else "scale"
+        self._castable_type, self._uncast = weight.tensors()[self._castable].dtype, None
 
     @torch.inference_mode(False)  # An inference tensor does not count its changes.
     def _renew_layout(self) -> None:
@@ -175,7 +172,7 @@ class StoredWeight(nn.Module):
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
         self.unwrap()  # It notices loads and undoes casts.
-        self._uncast = ()
+        self._uncast = None
         self.float_type = fn(torch.empty(0, dtype=self.float_type, device=self.device)).dtype
         for part, tensor in self._buffers.items():
             if tensor is not None and part != "layout":
@@ -199,20 +196,22 @@ class StoredWeight(nn.Module):
             if not self.has_form_of(read_stored(entries, name)):
                 raise ValueError(f"{name} is stored in another form than {self.extra_repr()}; load its whole layer")
             stop_borrowing(self._buffers.values())
+            state_dict[f"{prefix}scale"] = float8_as_bytes(entries["scale"])
             with torch.inference_mode(False):
                 state_dict[f"{prefix}layout"] = torch.tensor(self._layout, device=entries["codes"].device)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
-        self._uncast = ()
+        self._uncast = None
         if entries:  # So that the next forward, which a graph may be capturing, need not read the layout.
             self._layout_id, self._layout_changes = id(self.layout), self.layout._version
 
     def __getstate__(self) -> Any:
         self._follow_casts()
-        return super().__getstate__() | {"_uncast": ()}  # type: ignore[no-untyped-call]
+        return super().__getstate__() | {"_uncast": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._scale_type = self.scale.dtype
+        self.scale = float8_as_bytes(self.scale)
+        self._castable_type, self._uncast = getattr(self, self._castable).dtype, None
         if is_plain(self.layout):
             self._describe(self._read_own())
         self._renew_layout()

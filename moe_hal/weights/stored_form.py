@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_hal.weights.casts import float8_as_bytes
 from moe_hal.weights.formats import FORMAT_TYPES, QuantizedWeight
 
 VERSION = 2
@@ -30,14 +31,17 @@ _TYPES = (None, torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
     """Every entry but the layout, sharing the weight's memory."""
     fields = weight.tensors()
-    codes = weight.arguments()[0].detach().view(torch.uint8)
-    return {"codes": codes} | {part: fields[part].detach() for part in DESCRIBED_TENSORS if part in fields}
+    described = {part: float8_as_bytes(fields[part].detach()) for part in DESCRIBED_TENSORS if part in fields}
+    return {"codes": weight.arguments()[0].detach().view(torch.uint8)} | described
 
 
 def layout_of(weight: QuantizedWeight) -> Layout:
+    return _layout_for(weight, {part: float8_as_bytes(tensor) for part, tensor in weight.tensors().items()})
+
+
+def _layout_for(weight: QuantizedWeight, entries: Mapping[str, Tensor]) -> Layout:
     block_rows, block_columns, parts = weight.blocks
-    fields = weight.tensors()
-    types = [_TYPES.index(fields[part].dtype if part in fields else None) for part in DESCRIBED_TENSORS]
+    types = [_TYPES.index(entries[part].dtype if part in entries else None) for part in DESCRIBED_TENSORS]
     contents = sum(byte * _BYTE**place for place, byte in enumerate((parts, *types)))
     return VERSION, weight.number, block_rows, block_columns, contents
 
@@ -81,7 +85,7 @@ def read_stored(entries: Mapping[str, Any], name: str) -> QuantizedWeight:
         raise ValueError(f"{name}: {error}") from error
     if unused := sorted(entries.keys() - {"layout", "codes", *weight.tensors()}):
         raise ValueError(f"{name}.{unused[0]} is no part of a weight in {weight.format}")
-    if layout not in (layout_of(weight), as_version_1(layout_of(weight))):
+    if layout not in (expected := _layout_for(weight, entries), as_version_1(expected)):
         raise ValueError(f"{name}.layout is {list(layout)}, which describes no weight in {weight.format}")
     return weight
 

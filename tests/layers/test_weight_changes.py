@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -256,6 +257,19 @@ def test_ddp_does_not_train_weights_that_were_replaced_under_it():
         if form is None:  # DDP itself fails once the last of its buffers has gone.
             with torch.no_grad():
                 assert torch.equal(model(X), module(X))
+
+
+@on_ranks(2)
+def test_every_format_goes_through_ddp_and_pickle():
+    for format in ("fp8", "int8", "int4", "mxfp4", "nvfp4"):
+        module, first = layer(None, torch.distributed.get_rank()), layer()
+        for each in (module, first):
+            each.experts.quantize(format)
+        assert torch.equal(DistributedDataParallel(module)(X), first(X))
+        copied, state, weight = pickle.loads(pickle.dumps((first, first.state_dict(), first.experts.w2.unwrap())))
+        assert torch.equal(copied(X), first(X))
+        assert_holds(first, state)
+        assert torch.equal(weight.dequantize(), first.experts.w2.unwrap().dequantize())
 
 
 @on_ranks(2)

@@ -25,7 +25,7 @@ LAYOUTS = {
     "int4-zeros": {1: [1, 2, 0, 0, 1], 2: [2, 2, 0, 0, 0x010201]},
     "mxfp4": {1: [1, 3, 0, 0, 1], 2: [2, 3, 0, 0, 0x0101]},
     "int8": {2: [2, 4, 0, 0, 0x0301]},
-    "nvfp4": {2: [2, 5, 0, 0, 0x04000501]},
+    "nvfp4": {2: [2, 5, 0, 0, 0x04000101]},
 }
 TENSORS = {
     "fp8": ([0x38, 0xC4] * 16, torch.tensor([0.5])),
@@ -34,7 +34,7 @@ TENSORS = {
     "int4-zeros": ([0xF1] * 16, by_row(2, torch.float16), by_row(3, torch.uint8)),
     "mxfp4": ([0xF1] * 16, by_row(129, torch.uint8)),
     "int8": ([0x80, 0x05] * 16, by_row(0.5, torch.bfloat16)),
-    "nvfp4": ([0xF1] * 16, torch.tensor([[[1.0, 4]] * 32]).to(torch.float8_e4m3fn), None, torch.tensor([[2.0, 3]])),
+    "nvfp4": ([0xF1] * 16, torch.tensor([[[0x38, 0x48]] * 32]).byte(), None, torch.tensor([[2.0, 3]])),
 }
 VALUES = {
     "fp8": [[0.5, -1.5] * 16] * 32,
@@ -63,6 +63,12 @@ def test_every_version_is_read_and_the_last_is_written(form, version):
     module = loaded(stored(form, version))
     assert module.experts.w2.unwrap().dequantize().tolist() == [VALUES[form]]
     torch.testing.assert_close(module.experts.state_dict(prefix="experts."), stored(form), atol=0, rtol=0)
+
+
+def test_nvfp4_s_scales_are_read_as_float8_too():
+    codes, scale, *rest = TENSORS["nvfp4"]
+    module = loaded(entries([2, 5, 0, 0, 0x04000501], codes, scale.view(torch.float8_e4m3fn), *rest))
+    torch.testing.assert_close(module.experts.state_dict(prefix="experts."), stored("nvfp4"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.storage import check_storage
+from moe_hal.weights.casts import float8_as_bytes
 from moe_hal.weights.operand import FORMAT_TYPES, Blocks, Weight, WeightArguments
 from moe_hal.weights.rounding import Rounded
 
@@ -84,7 +85,7 @@ class QuantizedWeight:
     def from_parts(
         cls: type[_Self], codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks, *, check: bool = True
     ) -> _Self:
-        """The weight with these tensors and `blocks`, sharing their memory. Codes may come as uint8.
+        """The weight with these tensors and `blocks`, sharing their memory. Codes and float8 scales may come as uint8.
 
         Leave out the check only for a weight that has had it, or has no elements.
         """
@@ -97,7 +98,7 @@ class QuantizedWeight:
 
     @classmethod
     def arguments_of(cls, codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks) -> WeightArguments:
-        """`from_parts(...).arguments()`, unchecked, since an op's plan has made the check. Codes may stay uint8."""
+        """`from_parts(...).arguments()`, unchecked, since an op's plan has made the check. Bytes may stay uint8."""
         return codes, scale, extra, cls.format, blocks
 
     @property
@@ -158,6 +159,14 @@ class QuantizedWeight:
             raise TypeError(f"a quantised weight cannot be cast to {device}; use .dequantize({device})")
         self._check_storage()
         return dataclasses.replace(self, **{name: tensor.to(device) for name, tensor in self.tensors().items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        float8 = {name: bits for name, each in self.tensors().items() if (bits := float8_as_bytes(each)) is not each}
+        return vars(self) | float8 | {"_float8": list(float8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).update({name: state[name].view(torch.float8_e4m3fn) for name in vars(self).pop("_float8", ())})
 
     def _check_storage(self) -> None:
         for name, tensor in self.tensors().items():

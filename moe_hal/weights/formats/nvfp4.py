@@ -55,7 +55,7 @@ class Nvfp4Weight(QuantizedWeight):
 
     @staticmethod
     def _fields(codes: Tensor, scale: Tensor, extra: Tensor | None, blocks: Blocks) -> tuple[Any, ...]:
-        return codes, scale, extra
+        return codes, scale.view(torch.float8_e4m3fn) if scale.dtype is torch.uint8 else scale, extra
 
     @staticmethod
     def decode(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
