@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_replaceable, replace_weights
+from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_may_freeze, check_replaceable, replace_weights
 from moe_hal.ops.checks import check_shape
 from moe_hal.storage import check_storage
 from moe_hal.weights.formats import QuantizedWeight
@@ -35,6 +35,7 @@ def read_forms(slots: Mapping[str, WeightSlot], state_dict: Mapping[str, Any]) -
     for key, slot in slots.items():
         blanks = {f"{key}.{part}": value if part == "layout" else _blank(value) for part, value in found[key].items()}
         if form := read_quantized(slot, blanks | ({key: state_dict[key]} if key in state_dict else {}), key):
+            check_may_freeze(slot, key)
             forms[slot] = form
             for part, tensor in found[key].items():
                 _check_has_values(f"{key}.{part}", tensor, slot.held.device)

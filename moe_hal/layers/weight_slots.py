@@ -14,6 +14,8 @@ from moe_hal.weights.stored import StoredWeight, replace_weight
 
 AnyWeight = Tensor | QuantizedWeight
 _Slot = TypeVar("_Slot", bound="WeightSlot")
+# The attribute that marks experts within a copy that PEFT made for `modules_to_save`.
+TRAINED_IN_FULL = "_trained_in_full"
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ def check_replaceable(slot: WeightSlot, label: str) -> None:
         raise ValueError(f"{label} is offloaded or sharded, so its form cannot change; change it before doing that")
 
 
+def check_may_freeze(slot: WeightSlot, label: str) -> None:
+    """Call it before a weight is given codes. PEFT would go on training everything in its copy but that weight."""
+    # A copy has no mark if PEFT made it before moe_hal was imported.
+    if (vars(slot.module).get(TRAINED_IN_FULL) or ".modules_to_save." in label) and _trains(slot.held):
+        raise ValueError(f"modules_to_save trains {label}, which codes would stop; call merge_and_unload() first")
+
+
 def tied_groups(slots: Iterable[_Slot]) -> list[tuple[_Slot, ...]]:
     """The slots, with those that hold one and the same weight together."""
     groups: dict[int, tuple[_Slot, ...]] = {}
@@ -92,6 +101,8 @@ def tied_groups(slots: Iterable[_Slot]) -> list[tuple[_Slot, ...]]:
 
 def replace_weights(weights: Mapping[tuple[_Slot, ...], AnyWeight]) -> None:
     """Gives each group of checked slots one new weight. All that can fail comes before the first is replaced."""
+    for slot in (slot for slots, weight in weights.items() if isinstance(weight, QuantizedWeight) for slot in slots):
+        check_may_freeze(slot, slot.name)
     successors = {slots: _successor(slots[0], weight) for slots, weight in weights.items()}
     averaged = (slots for slots, new in successors.items() if _trains(slots[0].held) or _trains(new))
     stop_ddp_around([slot.module for slots in averaged for slot in slots])

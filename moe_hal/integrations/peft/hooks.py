@@ -12,7 +12,7 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor, nn
 
-from moe_hal.integrations.peft import merging
+from moe_hal.integrations.peft import merging, saved_modules
 from moe_hal.integrations.peft.factors import as_lora, joined
 from moe_hal.integrations.peft.loading import check_fits
 from moe_hal.integrations.peft.stand_ins import needs_stand_in, stand_in, standing_in
@@ -21,7 +21,6 @@ from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import WeightSlot
 from moe_hal.weights.lora import Lora
-from moe_hal.weights.stored import StoredWeight
 
 Method = Callable[..., Any]
 
@@ -40,9 +39,13 @@ def install(peft: Any) -> None:
     model._remap_adapter_state_dict_for_load = classmethod(_extended(remap, _remap_for_load))
     for name, extension in (("forward", _forward), ("get_param", _get_param), ("merge", _merge), ("unmerge", _unmerge)):
         _extend(peft.tuners.lora.ParamWrapper, name, extension)
+    _extend(peft.utils.ModulesToSaveWrapper, "update", _copy_to_save)
+    _extend(peft.utils.ModulesToSaveWrapper, "unload_and_optionally_merge_module", _unload_copy)
+    for module in (peft, peft.utils, peft.utils.save_and_load, peft.peft_model):  # Each has imported it by name.
+        _extend(module, "set_peft_model_state_dict", _set_state_dict)
 
 
-def _extend(kind: type, name: str, extension: Method) -> None:
+def _extend(kind: Any, name: str, extension: Method) -> None:
     setattr(kind, name, _extended(getattr(kind, name), extension))
 
 
@@ -59,7 +62,7 @@ def _extended(original: Method, extension: Method) -> Method:
 def _inject_adapter(
     original: Method, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any
 ) -> None:
-    _check_saved_modules_train(model, tuner.peft_config[adapter_name])
+    saved_modules.check_saved_modules_train(model, tuner.peft_config[adapter_name])
     sharded = [module for module in model.modules() if isinstance(module, ExpertWeights) and is_sharded(module)]
     earlier = set(model.parameters())
     with standing_in(model):
@@ -74,23 +77,29 @@ def _inject_in_old_peft(
     original: Method, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any
 ) -> None:
     config = tuner.peft_config[adapter_name]
-    _check_saved_modules_train(model, config)
+    saved_modules.check_saved_modules_train(model, config)
     targets = {target.rpartition(".")[2] for target in getattr(config, "target_parameters", None) or ()}
     if any(needs_stand_in(module, target) for module in model.modules() for target in targets):
         raise ValueError("adapters on quantised or sharded experts need PEFT 0.22 or newer; run: pip install -U peft")
     original(tuner, model, adapter_name, *arguments, **options)
 
 
-def _check_saved_modules_train(model: nn.Module, config: Any) -> None:
-    """PEFT would copy the codes, and train everything but them."""
-    names = () if config.inference_mode else getattr(config, "modules_to_save", None) or ()
-    endings = tuple(f".{name}" for name in names)
-    for path, module in model.named_modules():
-        if f".{path}".endswith(endings) and any(isinstance(part, StoredWeight) for part in module.modules()):
-            raise ValueError(
-                f"modules_to_save would train {path} in full, but its experts are quantised; dequantize them, or adapt "
-                "them with target_parameters"
-            )
+def _copy_to_save(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> None:
+    original(wrapper, *arguments, **options)
+    saved_modules.mark(wrapper.modules_to_save, True)
+
+
+def _unload_copy(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> Any:
+    kept = original(wrapper, *arguments, **options)
+    saved_modules.mark(kept, False)
+    return kept
+
+
+def _set_state_dict(
+    original: Method, model: Any, peft_model_state_dict: Any, adapter_name: str = "default", *rest: Any, **options: Any
+) -> Any:
+    saved_modules.check_same_forms(model, peft_model_state_dict, adapter_name)
+    return original(model, peft_model_state_dict, adapter_name, *rest, **options)
 
 
 def _remap_for_load(

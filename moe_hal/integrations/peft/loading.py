@@ -17,9 +17,9 @@ def check_fits(model: nn.Module, tensors: Mapping[str, Tensor], adapter: str) ->
     if not (keys := _for_experts(model, tensors)):
         return
     # Modules, since under ZeRO-3 or FSDP a parameter has the shape of one rank's part.
-    places = {_unwrapped(path, keep="base_layer"): module for path, module in model.named_modules()}
+    places = {unwrapped(path, keep="base_layer"): module for path, module in model.named_modules()}
     for key in keys:
-        factor = places.get(_unwrapped(key.removesuffix(".weight"), keep="base_layer"))
+        factor = places.get(unwrapped(key.removesuffix(".weight"), keep="base_layer"))
         if not isinstance(factor, nn.Linear):
             _check_none_dropped(model, [key], adapter)
         elif (found := tensors[key].shape) != (expected := (factor.out_features, factor.in_features)):
@@ -61,10 +61,10 @@ def _for_experts(model: nn.Module, keys: Iterable[str]) -> list[str]:
 
 
 def _in_any_layer(path: str) -> str:
-    return re.sub(r"\b\d+\b", "*", _unwrapped(path))
+    return re.sub(r"\b\d+\b", "*", unwrapped(path))
 
 
-def _unwrapped(path: str, keep: str = "") -> str:
+def unwrapped(path: str, keep: str = "") -> str:
     return ".".join(step for step in path.split(".") if step == keep or step not in _WRAPPERS).removeprefix(
         _PEFT_PREFIX
     )

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices, has_quantized_experts
 from moe_hal.integrations.transformers.model_config import may_be_a_body, update_config
-from moe_hal.layers.weight_slots import check_replaceable, replace_weights, tied_groups
+from moe_hal.layers.weight_slots import check_may_freeze, check_replaceable, replace_weights, tied_groups
 from moe_hal.weights.quantize import check_finite, quantize
 
 
@@ -108,8 +108,7 @@ def _checked_matrices(model: Any) -> dict[str, ExpertMatrix]:
         )
     for key, matrix in matrices.items():
         check_replaceable(matrix, key)
-        if ".modules_to_save." in key and matrix.held.requires_grad:
-            raise ValueError(f"modules_to_save trains {key}, which codes would stop; call merge_and_unload() first")
+        check_may_freeze(matrix, key)
         if matrix.held.is_meta:
             raise ValueError(f"{key} is offloaded or not loaded yet, so it has no values to quantise")
     _check_tied_to_experts_only(model, matrices)

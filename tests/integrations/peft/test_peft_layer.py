@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from adapters import adapted, gradients, no_new_tensor_of
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import ParamWrapper
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -91,6 +91,38 @@ def test_quantized_experts_stay_as_they_are_when_peft_copies_them_or_fails():
     assert list(model.state_dict()) == keys
     config.inference_mode = True
     assert torch.equal(get_peft_model(model, config)(X), expected)
+
+
+def training_in_full(model, **options):
+    config = LoraConfig(target_modules=[], target_parameters=["router.weight"], modules_to_save=["experts"], **options)
+    return get_peft_model(model, config)
+
+
+def test_experts_that_train_in_full_take_no_codes_until_they_are_unloaded():
+    model, other = copy.deepcopy(training_in_full(block())), block("nvfp4")[0].experts
+    wrapper = model.base_model.model[0].experts
+    for change in (
+        lambda: wrapper.quantize("int8"),
+        lambda: wrapper.set_weights(other.w13.unwrap(), other.w2.unwrap()),
+        lambda: wrapper.modules_to_save["default"].load_state_dict(other.state_dict()),
+    ):
+        with pytest.raises(ValueError, match=r"modules_to_save trains w13, .*merge_and_unload"):
+            change()
+    wrapper.original_module.quantize("int8")
+    assert step(model)[2]["base_model.model.0.experts.modules_to_save.default.w13"].any()
+    assert model.merge_and_unload()[0].experts.requires_grad_().quantize("int8").w13.format == "int8"
+
+
+@pytest.mark.parametrize(("saved", "held"), [(None, "int4"), ("int4", None), ("nvfp4", "int8")])
+def test_whole_experts_of_another_form_are_refused_with_a_step_that_works(saved, held, tmp_path):
+    trained, model = training_in_full(block(saved), inference_mode=True), block(held)
+    trained.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=rf"whole weight 0\.experts\.w13 .*{'quantise' if saved else 'dequantize'}"):
+        PeftModel.from_pretrained(copy.deepcopy(model), tmp_path)
+    experts = model[0].experts.dequantize()
+    if saved:
+        experts.quantize(saved)
+    assert torch.equal(PeftModel.from_pretrained(model, tmp_path)(X), trained(X))
 
 
 def test_quantized_experts_that_are_out_of_reach_are_refused():

@@ -240,6 +240,8 @@ def test_experts_that_train_in_full_cannot_be_quantized(part, tmp_path):
     assert torch.equal(logits(by_transformers(ours(), tmp_path)), logits(model))
     with pytest.raises(ValueError, match=r"has the whole weight .*experts"):
         by_transformers(ours("int4"), tmp_path)
+    with pytest.raises(ValueError, match=r"has the whole weight .*experts"):
+        PeftModel.from_pretrained(ours("int4"), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
