@@ -10,6 +10,7 @@ from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_reg
 from moe_hal.layers.weight_loading import saved_path
 from moe_hal.layers.weight_slots import WeightSlot, replace_weights
 from moe_hal.weights.formats import QuantizedWeight
+from moe_hal.weights.stored import replace_weight
 
 MATRIX_NAMES = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -42,6 +43,11 @@ class ExpertMatrix(WeightSlot):
         """Puts `weight` on the same device."""
         replace_weights({(self,): weight.to(self.held.device)})
         pin_implementation([self.module])
+
+    def hold_blank(self, size: int, dtype: torch.dtype) -> None:
+        """Stands a flat parameter with no values in its place, for transformers to measure or to load into."""
+        blank = torch.empty(size, dtype=dtype, device="meta")
+        replace_weight(self.module, self.name, nn.Parameter(blank, requires_grad=dtype.is_floating_point))
 
     def _turned(self, shape: torch.Size) -> torch.Size:
         return torch.Size((shape[0], shape[2], shape[1])) if self.module.is_transposed else shape

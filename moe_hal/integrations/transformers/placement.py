@@ -48,8 +48,7 @@ class Placement:
         matrices = expert_matrices(model)
         blanks = {key: matrices[key].held for key in sizes}
         for key, size in sizes.items():
-            stand_in = nn.Parameter(torch.empty(size, dtype=torch.uint8, device="meta"), requires_grad=False)
-            replace_weight(matrices[key].module, matrices[key].name, stand_in)
+            matrices[key].hold_blank(size, torch.uint8)
         self.device_map = _get_device_map(model, self.device_map, self.max_memory, None)
         for key, blank in blanks.items():
             replace_weight(matrices[key].module, matrices[key].name, blank)

@@ -4,11 +4,12 @@ Pickles of 0.1.0's models name `ExpertsQuantizer` and `ExpertsQuantizationConfig
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
@@ -17,7 +18,9 @@ from moe_hal.integrations.transformers.matrices import MATRIX_NAMES, ExpertMatri
 from moe_hal.integrations.transformers.model_config import QUANT_METHOD, ExpertsQuantizationConfig, update_config
 from moe_hal.layers.weight_loading import read_quantized
 from moe_hal.layers.weight_slots import replace_weights
-from moe_hal.weights.stored import replace_weight
+from moe_hal.weights.foreign.reading import check_scales
+from moe_hal.weights.foreign.schemes import FETCH_AGAIN
+from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored_form import DESCRIBED_TENSORS
 
 __all__ = ["ExpertsQuantizationConfig", "ExpertsQuantizer"]
@@ -31,6 +34,13 @@ class ExpertsQuantizer(HfQuantizer):
     """Reads the quantised experts, and leaves transformers the rest, with any experts that are stored as floats."""
 
     requires_calibration = True  # transformers' word for "loads only what is quantised already".
+
+    _blanks: Sequence[ExpertMatrix] = ()
+
+    def validate_environment(self, *_: Any, **__: Any) -> None:
+        """transformers comes here again once it has chosen the devices, and so has no more use for the sizes."""
+        for matrix in self._blanks:
+            matrix.hold_blank(0, matrix.float_type)
 
     def is_serializable(self) -> bool:
         return True
@@ -54,9 +64,12 @@ class ExpertsQuantizer(HfQuantizer):
             tied_to_floats = not self._found and key in model.all_tied_weights_keys
             if not (key in self._found or key in tensors or tied_to_floats):
                 raise ValueError(f"{key}.layout is missing, and the checkpoint has no floats for that weight either")
-        for key in self._found:  # For transformers to load the empty tensor into.
-            module, name = matrices[key].module, matrices[key].name
-            replace_weight(module, name, nn.Parameter(torch.empty(0, dtype=matrices[key].float_type)))
+        for key, weight in self._found.items():
+            _check_scales(key, weight)
+            # "auto" and the like go by the parameters' sizes. Then transformers loads the empty tensor into each.
+            size = weight.nbytes if isinstance(options.get("device_map"), str) else 0
+            matrices[key].hold_blank(-(-size // matrices[key].float_type.itemsize), matrices[key].float_type)
+        self._blanks = [matrices[key] for key in self._found]
         entries = rf"\.({'|'.join(MATRIX_NAMES)})\.({'|'.join(('layout', 'codes', *DESCRIBED_TENSORS))})$"
         placeholders = (f"^{re.escape(key)}$" for key in self._found)  # Saving drops those of tied weights.
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), entries}
@@ -66,7 +79,9 @@ class ExpertsQuantizer(HfQuantizer):
         matrices = expert_matrices(model)
         while self._found:
             key, weight = self._found.popitem()
-            replace_weights({(matrices[key],): weight.to(_device_of(matrices[key]))})
+            matrix = matrices[key]
+            offloaded = matrix.held.is_meta and _run_on_cpu(matrix.module)
+            replace_weights({(matrix,): weight if offloaded else weight.to(matrix.held.device)})
         return self.withdraw_from(model)
 
     def withdraw_from(self, model: Any) -> Any:
@@ -86,7 +101,16 @@ def _by_parameter(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
-def _device_of(matrix: ExpertMatrix) -> Any:
-    """Offloading leaves the placeholder on `meta`. Quantised experts stay on the device that runs them."""
-    hook = getattr(matrix.module, "_hf_hook", None)
-    return hook.execution_device if hook is not None and matrix.held.is_meta else matrix.held.device
+def _check_scales(key: str, weight: QuantizedWeight) -> None:
+    try:
+        check_scales(weight.tensors())
+    except ValueError as error:
+        raise ValueError(f"cannot load {key}: {error}. {FETCH_AGAIN}") from error
+
+
+def _run_on_cpu(experts: Any) -> bool:
+    """Says whether they are offloaded. accelerate cannot stream codes to a device that had no room to keep them."""
+    hooks = [module._hf_hook for module in experts.modules() if hasattr(module, "_hf_hook")]
+    for hook in hooks:
+        hook.execution_device, hook.io_same_device = torch.device("cpu"), True
+    return bool(hooks)

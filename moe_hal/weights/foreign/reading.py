@@ -106,7 +106,7 @@ def _read(stored: StoredMatrix, parts: Parts, schemes: _Schemes, columns: int | 
     if not stored.is_quantized:
         check_floats("it", codes)
         return codes if codes.ndim == 3 else codes[None]
-    _check_scales(parts)
+    check_scales(parts)
     if layout == "blocks":
         return floats.from_gpt_oss(codes, parts["scale"])
     if layout == "qweight":
@@ -141,7 +141,7 @@ def _turned(layout: str, parts: Parts, schemes: _Schemes) -> tuple[Parts, _Schem
     return turned, _Schemes(turn(schemes.applying), turn(schemes.second_choices))
 
 
-def _check_scales(parts: Parts) -> None:
+def check_scales(parts: Parts) -> None:
     for scale in (parts[part] for part in ("scale", "factor") if part in parts):
         values = floats.powers_of_two(scale) if scale.dtype in floats.EXPONENT_TYPES else scale.float()
         if not values.isfinite().all():
@@ -171,7 +171,7 @@ def _read_fp8(codes: Tensor, scale: Tensor, schemes: _Schemes) -> QuantizedWeigh
     rows, columns = codes.shape[-2:]
     if scale.ndim == codes.ndim + 2:  # ModelOpt keeps an axis of 1 for each side of a block.
         scale = scale.squeeze((-3, -1))
-    by_groups = all(scheme.block and scheme.block[0] == 1 for scheme in schemes.applying)
+    by_groups = {scheme.block and scheme.block[0] for scheme in schemes.applying} == {1}
     if scale.ndim < codes.ndim or (scale.shape[-2:] in ((rows, 1), (1, columns)) and not by_groups):
         return floats.from_fp8(codes, scale, block=None)
 

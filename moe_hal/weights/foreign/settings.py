@@ -177,7 +177,9 @@ def _compressed_scheme(weights: Config, stored_as: str | None) -> Scheme:
     if kind != "int" or bits not in BIT_WIDTHS:
         return Scheme(unreadable=f"compressed-tensors' {kind}{bits} with group_size {size}")
     scattered = weights.get("actorder") in (True, "group", "dynamic")
-    return Scheme(bits, block[1] if block else size or WHOLE_ROW, block, weights.get("symmetric"), scattered)
+    if weights.get("strategy") in ("channel", "tensor"):
+        size = WHOLE_ROW
+    return Scheme(bits, block[1] if block else size, block, weights.get("symmetric"), scattered)
 
 
 def _block(sizes: Any) -> tuple[int, int] | None:

@@ -14,6 +14,7 @@ from quantized_checkpoints import edit_config, quantize_folder, read_shards, wri
 from stored_forms import by_expert, by_name, config_groups, group
 from tiny_models import needs_the_pinned_transformers, tiny_config, token_ids
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations import accelerate
 from transformers.utils import hub
 
 from moe_hal.integrations.transformers import expert_bytes, load_quantized
@@ -150,6 +151,13 @@ CHECKPOINTS = {
             group(LINEAR, num_bits=4, group_size=32),
             group(["re:language_model.*down_proj"], num_bits=4, group_size=64),
         ),
+        "int4",
+    ),
+    "a config with no groups": ("qwen3", forms.fp8, config_groups("float-quantized"), "fp8"),
+    "a config with no group size": (
+        "qwen3",
+        forms.packed,
+        config_groups("pack-quantized", group(LINEAR, num_bits=4)),
         "int4",
     ),
     "Gemma 4, FP8 by expert": ("gemma4", by_expert(forms.fp8), FP8, "fp8"),
@@ -358,12 +366,39 @@ def test_device_maps(ours, write, tmp_path):
     assert torch.equal(logits(load_quantized(tmp_path / "saved")), logits(plain))
 
 
-def test_an_automatic_map_counts_the_experts_as_quantised(write, tmp_path):
+@pytest.mark.parametrize("load", [load_quantized, AutoModelForCausalLM.from_pretrained])
+def test_an_automatic_map_counts_the_experts_as_quantised(load, write, tmp_path):
     folder, _ = write("qwen3", forms.nvfp4, NVFP4)
-    size = sum(tensor.nbytes for tensor in load_quantized(folder).state_dict().values())
+    plain = load_quantized(folder)
+    if load is not load_quantized:
+        plain.save_pretrained(folder)
+    size = sum(tensor.nbytes for tensor in plain.state_dict().values())
     for memory, devices in [(2 * size, {"cpu"}), (size - 20_000, {"cpu", "disk"})]:
-        model = load_quantized(folder, device_map="auto", max_memory={"cpu": memory}, offload_folder=tmp_path / "disk")
+        model = load(folder, device_map="auto", max_memory={"cpu": memory}, offload_folder=tmp_path / "disk")
         assert set(getattr(model, "hf_device_map", {"": "cpu"}).values()) == devices
+        assert torch.equal(logits(model), logits(plain))
+
+
+def test_from_pretrained_keeps_offloaded_experts_off_the_accelerator(write, tmp_path, monkeypatch):
+    folder, _ = write("qwen3", forms.nvfp4, NVFP4)
+    load_quantized(folder).save_pretrained(folder)
+    monkeypatch.setattr(accelerate, "dispatch_model", partial(accelerate.dispatch_model, main_device="meta"))
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map={"": "disk"}, offload_folder=tmp_path / "disk")
+    layer = model.model.layers[0]
+    assert layer.self_attn.q_proj._hf_hook.execution_device == "meta"  # It stands for the accelerator.
+    hook = layer.mlp.experts._hf_hook
+    assert (layer.mlp.experts.down_proj.device.type, hook.execution_device.type) == ("cpu", "cpu")
+    assert hook.io_same_device
+
+
+def test_our_own_scales_must_be_finite_too(write):
+    folder, _ = write("qwen3", forms.nvfp4, NVFP4)
+    model = load_quantized(folder)
+    model.model.layers[0].mlp.experts.down_proj.factor[1] = torch.nan
+    model.save_pretrained(folder)
+    for load in (load_quantized, AutoModelForCausalLM.from_pretrained):
+        with pytest.raises(ValueError, match="down_proj: its scales hold NaN or infinity"):
+            load(folder)
 
 
 def compressed_form(random):
