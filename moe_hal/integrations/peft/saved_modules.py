@@ -44,7 +44,7 @@ def check_same_forms(model: nn.Module, keys: Iterable[str], adapter: str) -> Non
 def _keys_of_copies(model: nn.Module, adapter: str) -> Iterable[str]:
     for path, module in model.named_modules():
         if isinstance(copies := module._modules.get("modules_to_save"), nn.ModuleDict) and adapter in copies:
-            yield from (f"{path}.{key}" for key in module.adapter_state_dict_load_map(adapter))  # type: ignore[operator]
+            yield from (f"{path}.{key}" for key in module.adapter_state_dict_load_map(adapter))
 
 
 def _forms(keys: Iterable[str]) -> dict[str, set[str]]:
