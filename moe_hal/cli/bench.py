@@ -42,7 +42,7 @@ from moe_hal.cli.common import (
     require_transformers,
     token_counts,
 )
-from moe_hal.weights.formats import FORMATS, INT4_GROUP_SIZES
+from moe_hal.weights.formats import FORMATS, INTEGER_GROUP_SIZES
 
 
 def bench(
@@ -286,8 +286,8 @@ def _time_model(name: str, new_tokens: int, settings: LayerSettings) -> Sequence
 
 def _group_sizes(text: str) -> list[int]:
     sizes = comma_separated(text)
-    if not sizes or not set(sizes) <= set(map(str, INT4_GROUP_SIZES)):
-        fail(f"--group-size must be one of {INT4_GROUP_SIZES}, or several with commas between, but is {text}")
+    if not sizes or not set(sizes) <= set(map(str, INTEGER_GROUP_SIZES)):
+        fail(f"--group-size must be one of {INTEGER_GROUP_SIZES}, or several with commas between, but is {text}")
     return list(map(int, sizes))
 
 

@@ -2,8 +2,9 @@
 
 from moe_hal.weights.formats.base import SCALE_DTYPES, WHOLE_ROW, QuantizedWeight
 from moe_hal.weights.formats.fp8 import Fp8Weight
-from moe_hal.weights.formats.int4 import INT4_DEFAULT_ZERO, INT4_GROUP_SIZES, Int4Weight
+from moe_hal.weights.formats.int4 import INT4_DEFAULT_ZERO, Int4Weight
 from moe_hal.weights.formats.int8 import Int8Weight
+from moe_hal.weights.formats.integer_groups import INTEGER_GROUP_SIZES
 from moe_hal.weights.formats.mxfp4 import MXFP4_GROUP_SIZE, Mxfp4Weight
 from moe_hal.weights.formats.nvfp4 import NVFP4_GROUP_SIZE, Nvfp4Weight
 from moe_hal.weights.operand import FORMAT_TYPES
@@ -15,7 +16,7 @@ __all__ = [
     "FORMATS",
     "FORMAT_TYPES",
     "INT4_DEFAULT_ZERO",
-    "INT4_GROUP_SIZES",
+    "INTEGER_GROUP_SIZES",
     "MXFP4_GROUP_SIZE",
     "NVFP4_GROUP_SIZE",
     "SCALE_DTYPES",

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from moe_hal.weights.formats.base import SCALE_DTYPES, QuantizedWeight, check_codes, check_grid, check_type
-from moe_hal.weights.formats.integer_groups import INTEGER_GROUP_SIZES, check_integer_grid, integer_group_size
+from moe_hal.weights.formats.integer_groups import check_integer_grid, integer_group_size
 from moe_hal.weights.nibbles import unpack_nibbles
 from moe_hal.weights.operand import Blocks, WeightArguments
 from moe_hal.weights.rounding import Rounded, bounded, nonzero
 
-INT4_GROUP_SIZES = INTEGER_GROUP_SIZES
 INT4_DEFAULT_ZERO = 8
 INT4_SCALE_DTYPE = torch.bfloat16
 
