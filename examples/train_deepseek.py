@@ -1,6 +1,6 @@
-"""Trains a small DeepSeek-V3-style model over pipeline stages and expert ranks.
+"""Trains a small DeepSeek-V3-style model with FSDP2, expert ranks and pipeline stages.
 
-torchrun --nproc-per-node 4 examples/train_deepseek.py --pp 2 --ep 2 [--steps S] [--inductor] [--balanced] [--device D]
+torchrun --nproc-per-node 4 examples/train_deepseek.py --dp 2 --ep 2 [--pp P] [--inductor] [--save DIR] [--resume DIR]
 
 With plain `python`, it trains the same model on the same batches in one process.
 """
@@ -8,10 +8,14 @@ With plain `python`, it trains the same model on the same batches in one process
 import argparse
 import os
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor, distributed, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn import functional
 
@@ -19,7 +23,7 @@ import moe_hal
 from moe_hal import parallel
 
 BYTES, CONTEXT, HIDDEN, HEADS, WIDTH, EXPERTS, TOP_K = 256, 32, 64, 4, 32, 16, 4
-MICROBATCHES, SEQUENCES = 4, 8  # A step's micro-batches, and the sequences of each, which the expert ranks divide.
+MICROBATCHES, SEQUENCES = 4, 8  # A step's micro-batches, and the sequences of each, which a stage's ranks divide.
 SEQUENCE_LOSS_WEIGHT = 1e-3
 
 
@@ -65,7 +69,7 @@ class Stage(nn.Module):
             self.blocks[str(layer)] = Block(args)
         if self.is_last:
             torch.manual_seed(1 + args.layers)
-            self.head = nn.Sequential(nn.RMSNorm(HIDDEN), nn.Linear(HIDDEN, BYTES))
+            self.head = nn.Sequential(nn.RMSNorm(HIDDEN), nn.Linear(HIDDEN, BYTES, bias=False))
 
     def forward(self, x: Tensor, balance_loss: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
         if self.is_first:
@@ -76,11 +80,11 @@ class Stage(nn.Module):
         return self.head(x) if self.is_last else x, balance_loss
 
 
-def share_of_loss(outputs: tuple[Tensor, Tensor], targets: Tensor) -> Tensor:
-    """The shares of all micro-batches and expert ranks add up to the step's loss."""
+def mean_loss(outputs: tuple[Tensor, Tensor], targets: Tensor) -> Tensor:
+    """Over this rank's tokens, as in one process. FSDP averages the ranks' gradients; micro-batches add up."""
     logits, balance_loss = outputs
-    entropy = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-    return (entropy / (SEQUENCES * CONTEXT) + SEQUENCE_LOSS_WEIGHT * balance_loss[0]) / MICROBATCHES
+    entropy = functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    return (entropy + SEQUENCE_LOSS_WEIGHT * balance_loss[0]) / MICROBATCHES
 
 
 def pipeline(model: Stage, mesh: DeviceMesh, sequences: int, device: torch.device) -> Schedule1F1B:
@@ -92,7 +96,7 @@ def pipeline(model: Stage, mesh: DeviceMesh, sequences: int, device: torch.devic
     inputs = (tokens,) if model.is_first else (floats(sequences, CONTEXT, HIDDEN), floats(1))
     outputs = (floats(sequences, CONTEXT, BYTES if model.is_last else HIDDEN), floats(1))
     stage = PipelineStage(model, mesh.get_local_rank(), mesh.size(), device, inputs, outputs, group=mesh.get_group())
-    return Schedule1F1B(stage, MICROBATCHES, loss_fn=share_of_loss, scale_grads=False)
+    return Schedule1F1B(stage, MICROBATCHES, loss_fn=mean_loss, scale_grads=False)
 
 
 def backward(model: Stage, schedule: Schedule1F1B | None, batch: Tensor) -> list[Tensor]:
@@ -100,7 +104,7 @@ def backward(model: Stage, schedule: Schedule1F1B | None, batch: Tensor) -> list
     inputs, targets, losses = batch[..., :-1].contiguous(), batch[..., 1:].contiguous(), []
     if schedule is None:
         for microbatch in range(MICROBATCHES):
-            losses.append(share_of_loss(model(inputs[microbatch]), targets[microbatch]))
+            losses.append(mean_loss(model(inputs[microbatch]), targets[microbatch]))
             losses[-1].backward()
     elif model.is_first:
         schedule.step(inputs.flatten(0, 1))
@@ -109,69 +113,118 @@ def backward(model: Stage, schedule: Schedule1F1B | None, batch: Tensor) -> list
     return losses
 
 
+def distribute(model: Stage, mesh: DeviceMesh, token_mesh: DeviceMesh, static_tokens: int | None) -> None:
+    """The experts are divided over "ep", and each share again over "dp". All else is sharded over both."""
+    parallel.shard_experts(model, mesh["ep"], parallel.AllToAll(static_tokens))
+    placement = parallel.expert_placement(model, mesh["dp"]) if mesh["dp"].size() > 1 else None
+    for block in model.blocks.values():
+        fully_shard(block, mesh=token_mesh, shard_placement_fn=placement)
+    fully_shard(model, mesh=token_mesh)
+
+
+class Checkpoint:
+    """What `dcp` saves and loads. With an entry for each parameter, it fits any mesh and any division into stages."""
+
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def __init__(self, model: Stage, optimizer: torch.optim.Optimizer) -> None:
+        self.model, self.optimizer, self.step = model, optimizer, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        weights, moments = get_state_dict(self.model, self.optimizer, options=self.options)
+        return {"model": weights, "optimizer": moments, "step": self.step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(self.model, self.optimizer, **parts, options=self.options)
+        self.step = state["step"]
+
+
+def batch_of(step: int, rank: int, ranks: int) -> Tensor:
+    """This rank's bytes of a step, as [micro-batches, sequences, bytes]."""
+    text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
+    windows, sampler = text.unfold(0, CONTEXT + 1, 1), torch.Generator().manual_seed(step)
+    starts = torch.randint(len(windows), (MICROBATCHES, ranks, SEQUENCES // ranks), generator=sampler)
+    return windows[starts[:, rank]].long()
+
+
 def train(args: argparse.Namespace, device: torch.device, mesh: DeviceMesh | None) -> None:
-    stage, rank = mesh.get_coordinate() if mesh else (0, 0)
-    sequences = SEQUENCES // args.ep
+    token_mesh = mesh["dp", "ep"]._flatten("tokens") if mesh else None
+    stage, rank = (mesh["pp"].get_local_rank(), token_mesh.get_local_rank()) if mesh else (0, 0)
+    ranks = args.dp * args.ep
     model = Stage(stage, args).to(device)
     if mesh:
-        static_tokens = sequences * CONTEXT if args.balanced else None
-        parallel.shard_experts(model, mesh["ep"], parallel.AllToAll(static_tokens))
-    if args.inductor:
-        model.compile(fullgraph=True)  # So a graph break would be an error.
-    schedule = pipeline(model, mesh["pp"], sequences, device) if args.pp > 1 else None
+        distribute(model, mesh, token_mesh, SEQUENCES // ranks * CONTEXT if args.balanced else None)
+    for block in model.blocks.values() if args.inductor else ():
+        block.compile(fullgraph=True)  # So a graph break would be an error.
+    schedule = pipeline(model, mesh["pp"], SEQUENCES // ranks, device) if args.pp > 1 else None
     optimizer = torch.optim.AdamW(parallel.parameter_groups(model), lr=3e-3)
+    checkpoint = Checkpoint(model, optimizer)
+    if args.resume:
+        dcp.load({"run": checkpoint}, checkpoint_id=args.resume, no_dist=not mesh)
 
-    text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
-    windows, sampler = text.unfold(0, CONTEXT + 1, 1), torch.Generator().manual_seed(0)
-    for step in range(1, args.steps + 1):
-        starts = torch.randint(len(windows), (MICROBATCHES, args.ep, sequences), generator=sampler)
-        losses = backward(model, schedule, windows[starts[:, rank]].to(device).long())
+    for step in range(checkpoint.step + 1, args.steps + 1):
+        losses = backward(model, schedule, batch_of(step, rank, ranks).to(device))
         if mesh:
-            parallel.sum_gradients(model)
-            parallel.clip_grad_norm_(model, 1.0, stages=mesh.get_group("pp"))
+            norm = parallel.clip_grad_norm_(model, 1.0, stages=mesh.get_group("pp"))
         else:
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         *_, load = moe_hal.rebalance(model).values()
+        checkpoint.step = step
 
         if model.is_last:
-            loss = torch.stack(losses).detach().sum()
+            loss = torch.stack(losses).detach().sum() / ranks
             if mesh:
-                distributed.all_reduce(loss, group=mesh.get_group("ep"))
+                distributed.all_reduce(loss, group=token_mesh.get_group())
             if rank == 0:
-                print(f"step {step}: loss {loss:.6f}, last layer's loads {load.min()} to {load.max()}", flush=True)
+                loads = f"last layer's loads {load.min()} to {load.max()}"
+                print(f"step {step}: loss {loss:.6f}, gradient norm {norm:.6f}, {loads}", flush=True)
+    if args.save:
+        dcp.save({"run": checkpoint}, checkpoint_id=args.save, no_dist=not mesh)
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--pp", type=int, default=1, help="pipeline stages")
+    parser.add_argument("--dp", type=int, default=1, help="groups of expert ranks, which shard the experts again")
+    parser.add_argument("--ep", type=int, default=1, help="ranks that share each stage's experts")
+    parser.add_argument("--steps", type=int, default=20, help="the last step to take")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--inductor", action="store_true", help="compile each block as one graph")
+    parser.add_argument("--balanced", action="store_true", help="for benchmarks: even routing and static shapes")
+    parser.add_argument("--device", default="cpu", help="a backend's name")
+    parser.add_argument("--save", metavar="DIR", help="write a checkpoint after the last step")
+    parser.add_argument("--resume", metavar="DIR", help="go on from a checkpoint, which any mesh may have written")
+    args = parser.parse_args(arguments)
+    if min(args.pp, args.dp, args.ep, args.steps, args.layers) < 1:
+        parser.error("--pp, --dp, --ep, --steps and --layers must be at least 1")
+    if args.pp > min(args.layers, MICROBATCHES):
+        parser.error(f"--pp can be at most --layers, and at most the {MICROBATCHES} micro-batches")
+    if SEQUENCES % (args.dp * args.ep):
+        parser.error(f"--dp times --ep must divide the {SEQUENCES} sequences of a micro-batch")
+    ranks = args.pp * args.dp * args.ep
+    if int(os.environ.get("WORLD_SIZE", "1")) != ranks:
+        parser.error(f"--pp {args.pp} --dp {args.dp} --ep {args.ep} needs: torchrun --nproc-per-node {ranks}")
+    try:
+        moe_hal.get_backend(args.device)
+    except (ValueError, moe_hal.BackendUnavailableError) as error:
+        parser.error(str(error))
+    return args
+
+
+def mesh_for(args: argparse.Namespace, device: torch.device) -> DeviceMesh:
+    return init_device_mesh(device.type, (args.pp, args.dp, args.ep), mesh_dim_names=("pp", "dp", "ep"))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--pp", type=int, default=1, help="pipeline stages")
-    parser.add_argument("--ep", type=int, default=1, help="ranks that share each stage's experts")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--inductor", action="store_true", help="compile each stage as one graph")
-    parser.add_argument("--balanced", action="store_true", help="for benchmarks: even routing and static shapes")
-    parser.add_argument("--device", default="cpu", help="a backend's name")
-    args = parser.parse_args()
-    if min(args.pp, args.ep, args.steps, args.layers) < 1:
-        parser.error("--pp, --ep, --steps and --layers must be at least 1")
-    if args.pp > min(args.layers, MICROBATCHES):
-        parser.error(f"--pp can be at most --layers, and at most the {MICROBATCHES} micro-batches")
-    if SEQUENCES % args.ep:
-        parser.error(f"--ep must divide the {SEQUENCES} sequences of a micro-batch")
-    ranks = args.pp * args.ep
-    if int(os.environ.get("WORLD_SIZE", "1")) != ranks:
-        parser.error(f"--pp {args.pp} --ep {args.ep} needs: torchrun --nproc-per-node {ranks}")
-    try:
-        backend = moe_hal.get_backend(args.device)
-    except (ValueError, moe_hal.BackendUnavailableError) as error:
-        parser.error(str(error))
-
-    if ranks == 1:
-        train(args, backend.device, None)
+    args = parse()
+    if args.pp * args.dp * args.ep == 1:
+        train(args, moe_hal.get_backend(args.device).device, None)
     else:
         with parallel.join_ranks(args.device) as device:
-            train(args, device, init_device_mesh(device.type, (args.pp, args.ep), mesh_dim_names=("pp", "ep")))
+            train(args, device, mesh_for(args, device))
 
 
 if __name__ == "__main__":

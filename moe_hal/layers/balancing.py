@@ -36,12 +36,12 @@ def rebalance(model: nn.Module, *, group: "distributed.ProcessGroup | None" = No
 
 
 def _groups_of(model: nn.Module) -> tuple[str, ...]:
-    for module in model.modules():
-        if isinstance(module, DistributedDataParallel):
-            return (module.process_group.group_name,)
     groups, *others = {module.token_groups for module in model.modules() if isinstance(module, MoE)}
     if groups is not None and not others:
         return groups
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            return (module.process_group.group_name,)
     if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         # With no sum, replicas' biases would drift apart. With a sum over all ranks, pipeline stages would be mixed.
         raise ValueError(

@@ -23,7 +23,8 @@ class MoEOutput(NamedTuple):
 
     It is flat because reentrant checkpointing cuts the gradient of a tensor inside a nested result.
 
-    Where ranks divide the batch, each loss is this rank's share: they add up to what one process would find.
+    Where ranks divide the batch, each loss is this rank's share: they add up to what one process would find. Under
+    DDP or FSDP they are scaled as its gradients are, so that by default they average to it.
 
     Attributes:
         output: What the layer returns otherwise.
@@ -45,6 +46,11 @@ def counted_routes(aux_counts: str, router: Router, logits: Tensor, chosen: Tens
     if check_choice("aux_counts", aux_counts, AUX_COUNTS) == "routes":
         return chosen
     return route(logits.detach(), router.top_k, score=router.score, mask=mask, device=router.backend).ids
+
+
+def scaled(out: MoEOutput, scale: float) -> MoEOutput:
+    losses = (out.aux_loss * scale, out.sequence_aux_loss * scale, out.z_loss * scale)
+    return MoEOutput(out.output, *losses, out.tokens_per_expert)
 
 
 def with_losses(

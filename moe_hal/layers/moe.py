@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moe_hal.backend.selection import Device
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.experts import Experts
-from moe_hal.layers.losses import AUX_COUNTS, SEQUENCE_WEIGHTS, MoEOutput, counted_routes, with_losses
+from moe_hal.layers.losses import AUX_COUNTS, SEQUENCE_WEIGHTS, MoEOutput, counted_routes, scaled, with_losses
 from moe_hal.layers.router import Router, router_in
 from moe_hal.layers.shortcuts import alias, is_unseen, member
 from moe_hal.layers.weight_loading import assigned_type, saved_path
@@ -49,6 +49,7 @@ class MoE(nn.Module):
 
     Attributes:
         token_groups: The names of the process groups whose ranks divide the batch, once `shard_experts` has said.
+        loss_scale: What the DDP or FSDP around sharded experts divides gradients by. The losses are multiplied by it.
         replay: Gives the ids for an input, in place of the router's choice. `replay_routes` sets it.
         record: Takes each call's ids, as [..., K], with dropped routes marked. `record_routes` sets it.
     """
@@ -56,6 +57,7 @@ class MoE(nn.Module):
     # Attributes and not hooks, because compiled code notices a changed attribute.
     replay: Callable[[Tensor], Tensor | None] | None = None
     record: Callable[[Tensor], None] | None = None
+    loss_scale: float | None = None
 
     # Pickles from before these options lack them.
     capacity_factor: float | None = None
@@ -211,7 +213,8 @@ class MoE(nn.Module):
         if return_losses:
             router = router_in(self.router)
             counted = counted_routes(self.aux_counts, router, logits, chosen, mask)
-            return with_losses(y, router, logits, counted, served, mask, self.sequence_weights, self.token_groups or ())
+            out = with_losses(y, router, logits, counted, served, mask, self.sequence_weights, self.token_groups or ())
+            return out if self.loss_scale is None else scaled(out, self.loss_scale)
         return y
 
     def _ids_to_replay(self, x: Tensor, ids: Tensor | None) -> Tensor | None:

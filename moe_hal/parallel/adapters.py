@@ -4,7 +4,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.tensor import DTensor
 
-from moe_hal.parallel.experts import experts_in
+from moe_hal.parallel.shares import experts_in
 
 
 @torch.no_grad()

@@ -23,8 +23,14 @@ def check_mesh(mesh: DeviceMesh) -> None:
 
 def check_agreement(facts: Facts, mesh: DeviceMesh, *, refusal: str | None = None, advice: str = _SAME_MODEL) -> None:
     """Raises on every rank of `mesh` if any of them has a `refusal`, or other facts."""
+    check_groups_agree(facts, mesh.get_all_groups(), refusal=refusal, advice=advice)
+
+
+def check_groups_agree(
+    facts: Facts, groups: list[distributed.ProcessGroup], *, refusal: str | None = None, advice: str = _SAME_MODEL
+) -> None:
     by_rank = {distributed.get_rank(): {_REFUSAL: refusal} if refusal else facts}
-    for group in mesh.get_all_groups():
+    for group in groups:
         gathered: list[dict[int, Facts]] = [{}] * group.size()
         distributed.all_gather_object(gathered, by_rank, group=group)
         by_rank = {rank: found for known in gathered for rank, found in known.items()}

@@ -68,7 +68,12 @@ def sum_parts(part: Tensor, group: str) -> Tensor:
 
 def used_in_parts(whole: Tensor, group: str) -> Tensor:
     """Marks a tensor that is the same on all ranks as an input to their parts, so that its gradients are summed."""
-    return apply(_UsedInParts, whole, group) if _is_tracked(whole) else whole
+    return used_by_copies(whole, (group,), 1.0)
+
+
+def used_by_copies(tensor: Tensor, groups: tuple[str, ...], scale: float) -> Tensor:
+    """The same tensor, whose gradient is multiplied by `scale` and summed over each of these groups."""
+    return apply(_UsedByCopies, tensor, groups, scale) if _is_tracked(tensor) else tensor
 
 
 def apply(function: Any, *arguments: object) -> Tensor:
@@ -108,12 +113,12 @@ class _SumParts(torch.autograd.Function):
         return grad, None
 
 
-class _UsedInParts(torch.autograd.Function):
+class _UsedByCopies(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: str) -> Tensor:
-        ctx.group = group
-        return whole.view_as(whole)
+    def forward(ctx: Any, tensor: Tensor, groups: tuple[str, ...], scale: float) -> Tensor:
+        ctx.groups, ctx.scale = groups, scale
+        return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return sum_over_ranks(grad, (ctx.group,)), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return sum_over_ranks(grad if ctx.scale == 1 else grad * ctx.scale, ctx.groups), None, None

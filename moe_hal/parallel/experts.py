@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from moe_hal.layers.expert_weights import BIASES, WEIGHTS, ExpertWeights
 from moe_hal.layers.experts import Experts
@@ -16,21 +17,23 @@ from moe_hal.layers.weight_slots import AnyWeight, WeightSlot
 from moe_hal.ops import checks
 from moe_hal.parallel import cuts
 from moe_hal.parallel.collectives import Ranks, sum_parts, used_in_parts
+from moe_hal.parallel.convention import applied
 from moe_hal.parallel.cuts import Cut
 from moe_hal.parallel.dispatch import Dispatch, dispatch_and_combine, fixed_traffic
 from moe_hal.parallel.loading import check_load
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
 from moe_hal.parallel.resharding import as_dtensor, from_saved, to_saved
 from moe_hal.parallel.saved_copies import check_no_lost_writes, forget_writes, note_copy
+from moe_hal.parallel.shares import Share
 from moe_hal.parallel.tokens import TokenCheck
-from moe_hal.parallel.wrappers import Unwrappable, check_not_exporting
+from moe_hal.parallel.wrappers import WrapperGuard, check_not_exporting
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.lora import Lora
 from moe_hal.weights.stored import StoredWeight
 from moe_hal.weights.stored_form import entries_of, read_stored
 
 
-class ShardedExperts(ExpertWeights, Unwrappable):
+class ShardedExperts(ExpertWeights, Share, WrapperGuard):
     """Takes the place of `Experts`, with the same call and the same `state_dict`.
 
     Float weights are DTensors, so optimisers' states are sharded and saved rightly too. A DTensor cannot hold a slice
@@ -98,7 +101,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
 
     def _run_own(self, lora13: Lora | None, lora2: Lora | None, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         b13, b2 = self._own_biases()
-        return self._run(x, self.local("w13"), self.local("w2"), weights, ids, b13, b2, lora13, lora2, self.expert_map)
+        return self._run(x, self._used("w13"), self._used("w2"), weights, ids, b13, b2, lora13, lora2, self.expert_map)
 
     def _own_lora(self, name: str, lora: Lora | None) -> Lora | None:
         if lora is None:
@@ -124,11 +127,16 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         part = held.to_local()
         return part.view(self.num_experts, -1, self.hidden_size) if self.splits_width and name == "w13" else part
 
+    def _used(self, name: str) -> Any:
+        return applied(self.convention, self.local(name))
+
     def _own_biases(self) -> tuple[Tensor | None, Tensor | None]:
+        if not self.splits_width:
+            return self._used("b13"), self._used("b2")
         b13, b2 = self.local("b13"), self.local("b2")
-        if self.splits_width and b13 is not None:
+        if b13 is not None:
             b13 = self.cut.b13.part(used_in_parts(b13, self.ranks.group), self.ranks.rank)
-        if self.splits_width and b2 is not None:
+        if b2 is not None:
             b2 = used_in_parts(b2, self.ranks.group)
             # One rank adds `b2`. The others add zeros rather than nothing, to take part in summing its gradient.
             b2 = b2 * 0 if self.ranks.rank else b2
@@ -142,11 +150,12 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         """
         part, cut = self.local(name), getattr(self.cut, name).data
         expert = part.new_empty(1, *self._whole_shape(name)[1:])
-        first = 0 if self.splits_width else sum(cut.sizes[: self.ranks.rank])
+        first, *corner = (0, 0, 0) if self.splits_width else _corner_of(getattr(self, name))
         for index in range(-first, self.num_experts - first):
             expert.uniform_(-bound, bound)
             if 0 <= index < len(part):
-                part[index : index + 1] = cut.part(expert, self.ranks.rank) if self.splits_width else expert
+                mine = cut.part(expert, self.ranks.rank) if self.splits_width else expert[:, corner[0] :, corner[1] :]
+                part[index] = mine[0, : part.shape[1], : part.shape[2]]
 
     def _check_form_may_change(self, action: str) -> None:
         if self.splits_width:
@@ -200,17 +209,18 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         return self
 
     def _sharded_tensors(self) -> Iterator[tuple[str, Tensor, Cut]]:
-        """The key, this rank's part and the cut of every tensor that is not whole on all ranks."""
+        """The key, this rank's part and the cut of every tensor that is not whole on all ranks, nor FSDP's."""
         for name in WEIGHTS:
             held, cut = getattr(self, name), getattr(self.cut, name)
             if not isinstance(held, StoredWeight):
-                yield name, self.local(name).detach(), cut.data
+                if not self.resharded:
+                    yield name, self.local(name).detach(), cut.data
                 continue
             for field, part in held.named_buffers():
                 if field != "layout" and cut.of(field) is not None:
                     yield f"{name}.{field}", part, cut.of(field)
         for name in BIASES:
-            if isinstance(getattr(self, name), DTensor):
+            if getattr(self, name) is not None and not (self.splits_width or self.resharded):
                 yield name, self.local(name).detach(), self.cut.b13
 
     @torch.inference_mode(False)  # As for `_apply`.
@@ -218,7 +228,7 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         super()._save_to_state_dict(*arguments, **options)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
-        check_load(self, [self.mesh], state_dict, prefix)
+        check_load(self, state_dict, prefix)
         if self.splits_width and type(state_dict.get(f"{prefix}w13.codes")) is Tensor:
             whole = cuts.sliceable(read_stored(entries_of(state_dict, f"{prefix}w13"), f"{prefix}w13"), self.activation)
             assert isinstance(whole, QuantizedWeight)
@@ -238,8 +248,9 @@ class ShardedExperts(ExpertWeights, Unwrappable):
         return f"{super().extra_repr()}, {self.plan} on {self.ranks.size} ranks"
 
 
-def experts_in(model: nn.Module) -> list[ShardedExperts]:
-    return [module for module in model.modules() if isinstance(module, ShardedExperts)]
+def _corner_of(held: DTensor) -> tuple[int, ...]:
+    """Where this rank's part starts in the whole, however FSDP has cut the share again."""
+    return compute_local_shape_and_global_offset(held.shape, held.device_mesh, held.placements)[1]
 
 
 @torch.inference_mode(False)  # An inference tensor does not count its writes.

@@ -1,6 +1,5 @@
-"""Turns the `MoE` layers of a model into their parallel form."""
+"""Turns the MoE layers of a model into their parallel form."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,13 +11,15 @@ from moe_hal.layers.experts import Experts
 from moe_hal.layers.moe import MoE
 from moe_hal.layers.replaced import retire_module
 from moe_hal.layers.router import Router, router_in
-from moe_hal.layers.steps import Note
 from moe_hal.parallel import cuts
 from moe_hal.parallel.agreement import Facts, check_agreement, check_mesh, describe_tensors, describe_values
-from moe_hal.parallel.experts import ShardedExperts, experts_in
+from moe_hal.parallel.experts import ShardedExperts
+from moe_hal.parallel.obstacles import check_untied, has_parameter_hooks, old_gradient
 from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
+from moe_hal.parallel.shares import experts_in
 from moe_hal.parallel.watching import watch
-from moe_hal.parallel.wrappers import check_none_around, check_none_inside
+from moe_hal.parallel.wrappers import check_none_inside, check_unwrapped
+from moe_hal.replay.discovery import is_transformers_model
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _ROUTER_OPTIONS = ("top_k", "score", "renormalize", "scale", "groups", "balanced", "bias_update_rate")
@@ -30,41 +31,43 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
     """Leaves each rank only its share of the routed experts of every `MoE` in `model`, in place. It returns the model.
 
     Every rank of the mesh must call it. A model on the meta device stays there, so that `to_empty` then allocates only
-    the share. An optimiser that was made earlier refuses to step.
+    the share. An optimiser that was made earlier refuses to step. Apply `fully_shard` or DDP afterwards.
 
     Args:
+        model: With no `MoE` in it, the experts of the transformers model that it is or holds are sharded.
         mesh: Its last dimension divides the experts. Any before it hold copies of them, and have their own tokens.
         plan: `AllToAll` or `AllReduce`.
 
     Raises:
         ValueError: The ranks disagree on the model or the plan, the plan does not fit a layer, or the model has
-            gradients, DDP, FSDP, or experts that are wrapped or hooked. Nothing has changed.
+            gradients, DDP or FSDP already, or experts that are wrapped or hooked. Nothing has changed.
     """
     check_mesh(mesh)
     if not isinstance(plan, (AllToAll, AllReduce)):
         raise TypeError(f"plan must be AllToAll() or AllReduce(), but is {plan!r}")
     layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
-    if any(experts_in(layer) for layer in layers.values()):
+    if experts_in(model):
         raise ValueError("these experts are sharded already; to change the plan, load their checkpoint in a new model")
-    check_none_inside(model)
-    check_none_around(list(layers.values()))
+    if not layers and any(map(is_transformers_model, model.modules())):
+        from moe_hal.integrations.transformers.expert_parallel import shard_model  # It needs transformers.
+
+        shard_model(model, mesh, plan)
+        return model
+    check_unwrapped(model, list(layers.values()))
     facts = {"the plan": repr(plan), "the number of MoE layers": str(len(layers))}
-    refusal = _old_gradient(model) or _lost_attachment(layers)
+    refusal = old_gradient(model) or _lost_attachment(layers)
     for name, layer in () if refusal else layers.items():
         facts |= _describe(name, layer)
     check_agreement(facts | describe_values(dict(model.named_parameters())), mesh, refusal=refusal)
     if not layers:
-        raise ValueError(
-            f"{type(model).__name__} holds no moe_hal.MoE layer; for a model from transformers, use "
-            "moe_hal.integrations.transformers.sharding.load_sharded"
-        )
+        raise ValueError(f"{type(model).__name__} holds no moe_hal.MoE layer, and no model from transformers")
     # By id, so that each layer's whole experts are freed before the next are cut.
     users_of_experts: dict[int, list[MoE]] = {}
     for layer in layers.values():
         users_of_experts.setdefault(id(_experts_of(layer)), []).append(layer)
     for users in users_of_experts.values():
         _check_fits(plan, users, mesh.size(-1))
-    _check_untied(model, users_of_experts.keys())
+    check_untied(model, users_of_experts.keys())
 
     groups = tuple(str(group.group_name) for group in mesh.get_all_groups())
     for number, users in enumerate(users_of_experts.values()):
@@ -95,25 +98,13 @@ def _experts_of(layer: MoE) -> Any:
     return layer.get_submodule(_path_of_experts(layer))
 
 
-def _old_gradient(model: nn.Module) -> str | None:
-    """Nothing tells whether it is this rank's part or the sum."""
-    for name, parameter in model.named_parameters():
-        if parameter.grad is not None and not parameter.is_meta and parameter.grad.any():
-            return f"{name} has a gradient from before sharding; take its step or drop it, and call zero_grad() first"
-    return None
-
-
 def _lost_attachment(layers: dict[str, MoE]) -> str | None:
     """A new module with new parameters takes the place of the experts, so nothing may hang on the old ones."""
     for name, layer in layers.items():
         experts = _experts_of(layer)
         if type(experts) is not Experts or "forward" in vars(experts):
             return f"the experts of {name} are wrapped or parametrized, which sharding would undo; shard them first"
-        hooks = [getattr(experts, kind) for kind in _MODULE_HOOKS]
-        for parameter in experts.parameters():
-            hooks.append(getattr(parameter, "_post_accumulate_grad_hooks", None))
-            hooks.append([hook for hook in (parameter._backward_hooks or {}).values() if not isinstance(hook, Note)])
-        if any(hooks):
+        if any(getattr(experts, kind) for kind in _MODULE_HOOKS) or has_parameter_hooks(experts):
             return f"the experts of {name} have hooks, which sharding would drop; shard them first"
     return None
 
@@ -138,19 +129,6 @@ def _check_fits(plan: Plan, users: list[MoE], ranks: int) -> None:
         experts = _experts_of(users[0])
         w13 = cuts.sliceable(experts.local("w13"), experts.activation)
         cuts.cut_width(w13, experts.local("w2"), experts.activation, ranks)
-
-
-def _check_untied(model: nn.Module, experts_ids: Container[int]) -> None:
-    """Each holder of a tied parameter would get its own part of it, and training would move them apart."""
-    first_holders: dict[int, tuple[str, nn.Module]] = {}
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(path, recurse=False):
-            first, holder = first_holders.setdefault(id(parameter), (name, module))
-            if holder is not module and (id(holder) in experts_ids or id(module) in experts_ids):
-                raise ValueError(
-                    f"{name} is tied to {first}, and sharding would untie them; give the layers one experts module, "
-                    "or tie the parameters afterwards"
-                )
 
 
 def _describe(name: str, layer: MoE) -> Facts:

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from moe_hal.layers.shares import why_foreign
 from moe_hal.layers.steps import check_steps_with, parameters_of
-from moe_hal.parallel.experts import ShardedExperts, experts_in
-from moe_hal.parallel.gradients import check_summed
+from moe_hal.parallel.gradients import check_summed, check_wrapped
 from moe_hal.parallel.loading import check_load
+from moe_hal.parallel.shares import Share, experts_in
 
 _WATCHED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -34,7 +34,7 @@ class _Watch:
         return _Watch, (self.module and self.module(),)
 
     def __call__(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
-        check_load(module, list(dict.fromkeys(experts.mesh for experts in experts_in(module))), state_dict, prefix)
+        check_load(module, state_dict, prefix)
 
 
 def _check_step(optimizer: Optimizer) -> None:
@@ -53,11 +53,14 @@ def _check_step(optimizer: Optimizer) -> None:
         found = experts_in(module)
         for experts in found:
             _check_state(optimizer, experts)
-        if found and (own := {name: p for name, p in module.named_parameters() if id(p) in held}):
+        own = {name: p for name, p in module.named_parameters() if id(p) in held}
+        if own and any(experts.convention is not None for experts in found):
+            check_wrapped(module, own)
+        elif own and found:
             check_summed(found[0], own | beside)
 
 
-def _check_state(optimizer: Optimizer, experts: ShardedExperts) -> None:
+def _check_state(optimizer: Optimizer, experts: Share) -> None:
     """Torch's optimisers load any state without a look at it, and have no hook that could be set beforehand."""
     for name, parameter in experts.named_parameters():
         for kind, state in optimizer.state.get(parameter, {}).items():
@@ -65,6 +68,6 @@ def _check_state(optimizer: Optimizer, experts: ShardedExperts) -> None:
                 if not isinstance(state, DTensor) or state.ndim != parameter.ndim:
                     reason: str | None = "was saved under another plan, or with none"
                 else:
-                    reason = why_foreign(state, experts.mesh)
+                    reason = why_foreign(state, parameter.device_mesh)
                 if reason:
                     raise ValueError(f"the optimiser's {kind} for the experts' {name} {reason}")

@@ -19,7 +19,7 @@ from torch import Tensor
 from moe_hal.weights.borrowing import stop_borrowing
 from moe_hal.weights.stored_form import DESCRIBED_TENSORS
 
-EXPERTS_KEY = re.compile(r"(^|\.)(w13|w2|b13|b2)(\.(codes|scale|zeros|factor))?$")
+EXPERTS_KEY = re.compile(r"(^|\.)(w13|w2|b13|b2|(gate_up|up|down)_proj(_bias)?)(\.(codes|scale|zeros|factor))?$")
 # What wrappers add to a model's keys, and a checkpoint's lack.
 _WRAPPER_STEPS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _ADVICE = (

@@ -8,6 +8,7 @@ import pytest
 import torch
 from rank_pools import world_mesh
 from torch import distributed
+from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -16,6 +17,9 @@ from moe_hal.parallel import AllReduce, AllToAll, shard_experts, sum_gradients
 
 H, S = 16, 3
 PLANS = {"all_to_all": AllToAll(), "experts": AllReduce("experts"), "width": AllReduce("width")}
+needs_a_mesh_for_each_parameter = pytest.mark.skipif(
+    not hasattr(_fsdp_common, "ShardPlacementResult"), reason="this torch has one mesh for a call of fully_shard"
+)
 
 
 def make_layer(experts=8, top_k=2, hidden=H, width=14, **options):

@@ -93,6 +93,11 @@ def world_mesh(copies=1):
     return init_device_mesh("cpu", (size,) if copies == 1 else (copies, size // copies))
 
 
+@functools.cache
+def named_mesh(**sizes):
+    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
 def torchrun(ranks, *arguments, **environment):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

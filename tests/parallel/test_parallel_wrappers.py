@@ -1,4 +1,4 @@
-"""Wrappers around and inside sharded layers are right or refused, in either order."""
+"""Wrappers and orders of wrapping that are refused, and wrappers that are no obstacle."""
 
 import copy
 
@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from moe_hal.parallel import AllToAll, shard_experts, sum_gradients
 
-REFUSAL = "(DDP|FSDP) cannot be combined with sharded experts"
+TOO_LATE = "(DDP|FSDP) holds this model or a part of it already; call shard_experts first"
 
 
 def ddp(module, ignored):
@@ -39,29 +39,17 @@ def make_model():
     return nn.Sequential(nn.Linear(32, 32), make_layer(hidden=32, width=64, num_shared_experts=1))
 
 
-@each_wrapper
-@pytest.mark.parametrize("plan", PLANS)
 @on_ranks(2)
-def test_wrapping_sharded_layers_is_refused_and_changes_nothing(wrapper, plan):
-    for format in (None, "int4"):  # DDP takes quantised shares for buffers, and would overwrite them.
-        plain, x = make_model(), torch.randn(5, 32)
-        if format:
-            plain[1].experts.quantize(format)
-        for part, ignored in [("", None), ("", "1"), ("", "1.experts"), ("1", None), ("1.experts", None)]:
-            model = sharded_copy(plain, plan)
-            outer = nn.Sequential(model.get_submodule(part), nn.Linear(1, 1))
-            with refused(model, ValueError, REFUSAL):
-                WRAPPERS[wrapper](outer, model.get_submodule(ignored) if ignored else nn.Identity())
-            assert_close(model(x), plain(x))
-
-
-@on_ranks(2)
-def test_composable_ddp_and_nested_fsdp_are_refused():
-    model = sharded_copy(make_model(), "all_to_all")
-    with refused(model, ValueError, REFUSAL):
-        fully_shard(model[1].experts, mesh=world_mesh())
-    with refused(model, ValueError, REFUSAL):
-        replicate(model)(torch.randn(5, 32))
+def test_fsdp1_and_composable_ddp_are_refused_and_change_nothing():
+    plain, x = make_model(), torch.randn(5, 32)
+    for part, ignored in [("", None), ("", "1"), ("", "1.experts"), ("1", None), ("1.experts", None)]:
+        model = sharded_copy(plain, "all_to_all")
+        outer = nn.Sequential(model.get_submodule(part), nn.Linear(1, 1))
+        with refused(model, ValueError, "FSDP1 cannot be combined with sharded experts.*use fully_shard"):
+            WRAPPERS["fsdp1"](outer, model.get_submodule(ignored) if ignored else nn.Identity())
+        assert_close(model(x), plain(x))
+    with refused(model, ValueError, "replicate cannot be combined with sharded experts"):
+        replicate(model)(x)
 
 
 @each_wrapper
@@ -72,7 +60,7 @@ def test_sharding_a_wrapped_model_or_a_layer_of_it_is_refused(wrapper, ignored):
     layer, experts = model[1], model[1].experts
     wrapped = WRAPPERS[wrapper](model, model.get_submodule(ignored) if ignored else nn.Identity())
     for part in (wrapped, model, layer):
-        with pytest.raises(ValueError, match=REFUSAL):
+        with pytest.raises(ValueError, match=TOO_LATE):
             shard_experts(part, world_mesh(), PLANS["all_to_all"])
     assert layer.experts is experts
 
@@ -84,9 +72,9 @@ def test_a_wrapper_inside_a_layer_is_refused_at_set_up_or_before_forward(wrapper
     before, after = make_model()[1], sharded_copy(make_model()[1], "all_to_all")
     for layer in (before, after):
         setattr(layer, part, WRAPPERS[wrapper](getattr(layer, part), nn.Identity()))
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match=TOO_LATE):
         shard_experts(before, world_mesh(), PLANS["all_to_all"])
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match="holds only a part of a sharded layer"):
         after(torch.randn(5, 32))
 
 
@@ -95,7 +83,7 @@ def test_a_wrapper_inside_a_layer_is_refused_at_set_up_or_before_forward(wrapper
 def test_the_gradients_of_a_wrapper_beside_a_layer_are_not_summed(wrapper):
     model = sharded_copy(make_model(), "all_to_all")
     model[0] = WRAPPERS[wrapper](model[0], nn.Identity())
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match="wrap it whole, train through the wrapper"):
         sum_gradients(model)
 
 

@@ -63,7 +63,7 @@ def _inject_adapter(
     original: Method, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any
 ) -> None:
     saved_modules.check_saved_modules_train(model, tuner.peft_config[adapter_name])
-    sharded = [module for module in model.modules() if isinstance(module, ExpertWeights) and is_sharded(module)]
+    sharded = [module for module in model.modules() if is_sharded(module)]
     earlier = set(model.parameters())
     with standing_in(model):
         original(tuner, model, adapter_name, *arguments, **options)
@@ -115,7 +115,7 @@ def _get_param(original: Method, wrapper: Any) -> Any:
     experts, name = _innermost(wrapper), wrapper.parameter_name
     if is_sharded(experts):
         if not isinstance(experts, ExpertWeights):
-            raise ValueError("PEFT cannot adapt the experts of load_sharded; merge the adapter, and load that model")
+            raise ValueError("PEFT cannot adapt a transformers model's sharded experts; merge the adapter first")
         if name not in ARGUMENTS:
             raise ValueError(f"PEFT cannot adapt {name} of sharded experts; target only w13 and w2")
     return stand_in(experts, name) if needs_stand_in(experts, name) else original(wrapper)

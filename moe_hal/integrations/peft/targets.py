@@ -36,7 +36,7 @@ def _is_from_transformers(module: nn.Module) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     """By `shard_experts` or `load_sharded`. Their classes take a second to import."""
-    return "ranks" in module.__dict__ if isinstance(module, ExpertWeights) else "unwrappable" in module._modules
+    return "unwrappable" in module._modules or {"ranks", "plan"} <= module.__dict__.keys()
 
 
 def is_quantized(module: nn.Module, name: str) -> bool:

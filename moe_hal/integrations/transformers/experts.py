@@ -1,5 +1,6 @@
 """The function that transformers calls in place of an experts module's own `forward`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -55,9 +56,10 @@ def experts_forward(
     quantize_activations: bool = False,
     lora13: Lora | None = None,
     lora2: Lora | None = None,
+    part: Callable[[Any], Any] | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts, in the type of `hidden_states`."""
-    experts = read_weights(module)
+    experts = read_weights(module, part)
     x, ids = hidden_states, top_k_index
     if isinstance(experts.w13, Tensor) and experts.w13.dtype != x.dtype and not autocasting(x.device.type):
         x = x.to(experts.w13.dtype)  # As transformers does, for models that keep some layers in fp32.

@@ -46,9 +46,23 @@ def _overrides(name: str) -> Callable[[Method], Method]:
 @_overrides("save_pretrained")
 def _save_pretrained(original: Method, model: Any, *arguments: Any, **options: Any) -> Any:
     named = dict(zip(list(inspect.signature(original).parameters)[1:], arguments, strict=False)) | options
+    _check_gathered(model, named)
     if "save_directory" in named and involves_moe_hal(model, named["save_directory"], named.get("state_dict")):
         return save(original, model, **named)
     return original(model, *arguments, **options)
+
+
+def _check_gathered(model: Any, options: dict[str, Any]) -> None:
+    """After `shard_experts`, transformers would delete the folder's old weights, and only then fail on the new."""
+    if options.get("distributed_checkpoint") or getattr(model, "_hf_peft_config_loaded", False):
+        return
+    if any("dispatcher" in module._modules for module in experts_modules(model)):
+        given = options.get("state_dict")
+        if given is None or any(hasattr(tensor, "device_mesh") for tensor in given.values()):
+            raise ValueError(
+                "this rank holds only a share of the experts; on every rank, pass state_dict=get_model_state_dict("
+                "model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))"
+            )
 
 
 @_overrides("_load_from_state_dict")

@@ -140,8 +140,13 @@ def _keep_share(
 def _map_ids(module: Any, sizes: tuple[int, ...], rank: int) -> None:
     # One more entry, for the ids that mean no expert: -1, and transformers' E.
     module.register_buffer("expert_map", cuts.expert_map((*sizes, 1), rank, torch.device("cpu")), persistent=False)
+    keep_norms_whole(module, sum(sizes[:rank]))
+
+
+def keep_norms_whole(module: Any, first: int) -> None:
+    """The norm after each expert has weights for all of them. `first` is this rank's first expert."""
     if getattr(module, "has_post_expert_norm", False):
-        module._apply_post_expert_norm = partial(_norm_by_global_id, module, sum(sizes[:rank]))
+        module._apply_post_expert_norm = partial(_norm_by_global_id, module, first)
 
 
 def _norm_by_global_id(module: Any, first: int, rows: Tensor, local_ids: Tensor) -> Any:

@@ -1,5 +1,6 @@
 """The one place that reads an experts module's weights."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,14 +18,17 @@ class ModuleWeights(NamedTuple):
     b2: Tensor | None
 
 
-def read_weights(module: Any) -> ModuleWeights:
-    """Reads them afresh on every call, since offloading, sharding and parametrizations all swap the tensors."""
-    w13 = _by_output_row(module.gate_up_proj if module.has_gate else module.up_proj, module.is_transposed)
-    w2 = _by_output_row(module.down_proj, module.is_transposed)
-    if not module.has_bias:
-        return ModuleWeights(w13, w2, None, None)
-    b13 = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
-    return ModuleWeights(w13, w2, b13, module.down_proj_bias)
+def read_weights(module: Any, part: Callable[[Any], Any] | None = None) -> ModuleWeights:
+    """Reads them afresh on every call, since offloading, sharding and parametrizations all swap the tensors.
+
+    `part` gives this rank's part of each, where they are sharded.
+    """
+    w13, w2, b13, b2 = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj, None, None
+    if module.has_bias:
+        b13, b2 = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias
+    if part is not None:
+        w13, w2, b13, b2 = part(w13), part(w2), part(b13), part(b2)
+    return ModuleWeights(_by_output_row(w13, module.is_transposed), _by_output_row(w2, module.is_transposed), b13, b2)
 
 
 def _by_output_row(weight: Tensor | StoredWeight, is_transposed: bool) -> Tensor | QuantizedWeight:

@@ -77,7 +77,7 @@ def misuse(folder):
     with pytest.raises(ValueError, match="the ranks disagree"):
         load_sharded(folder, world_mesh(), AllReduce(), dtype=torch.float16 if distributed.get_rank() else None)
     model = load_sharded(folder, world_mesh(), AllReduce())
-    with pytest.raises(ValueError, match="PEFT cannot adapt the experts of load_sharded"):
+    with pytest.raises(ValueError, match="PEFT cannot adapt a transformers model's sharded experts"):
         adapted(model)
     for part in (model, model.base_model):
         with pytest.raises(ValueError, match="would lose the rest"):
