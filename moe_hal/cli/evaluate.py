@@ -67,13 +67,18 @@ def evaluate(
         config = check_model(model)
         if not formats:
             formats = [Format.original] if quantization_settings(config) else list(Format)
-        if (group_size is not None or zero_points) and Format.int4 not in formats:
-            fail("--group-size and --zero-points apply to int4 alone; add --format int4")
+        if group_size is not None and not {Format.int8, Format.int4} & set(formats):
+            fail("--group-size applies to int8 and int4 alone; add --format int4")
+        if zero_points and Format.int4 not in formats:
+            fail("--zero-points applies to int4 alone; add --format int4")
         if quantize_activations and set(formats) == {Format.original} and not quantization_settings(config):
             fail("--quantize-activations applies to quantised experts; add --format int4")
-        int4_options = {"group_size": group_size, "zero_points": zero_points}
+        options: dict[Format, dict[str, Any]] = {
+            Format.int8: {"group_size": group_size},
+            Format.int4: {"group_size": group_size, "zero_points": zero_points},
+        }
         recipes = [
-            None if each is Format.original else {"format": each.value, **(int4_options if each is Format.int4 else {})}
+            None if each is Format.original else {"format": each.value, **options.get(each, {})}
             for each in Format
             if each in formats
         ]

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from moe_hal.storage import is_plain
 from moe_hal.tracing import is_exporting, is_traced
 from moe_hal.weights.borrowing import stop_borrowing
-from moe_hal.weights.casts import float8_as_bytes, undo_cast
+from moe_hal.weights.casts import undo_cast
 from moe_hal.weights.distributed_checkpoint import guard_loads_into
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.freezing import requested_trainability
@@ -196,7 +196,6 @@ class StoredWeight(nn.Module):
             if not self.has_form_of(read_stored(entries, name)):
                 raise ValueError(f"{name} is stored in another form than {self.extra_repr()}; load its whole layer")
             stop_borrowing(self._buffers.values())
-            state_dict[f"{prefix}scale"] = float8_as_bytes(entries["scale"])
             with torch.inference_mode(False):
                 state_dict[f"{prefix}layout"] = torch.tensor(self._layout, device=entries["codes"].device)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
@@ -210,7 +209,6 @@ class StoredWeight(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.scale = float8_as_bytes(self.scale)
         self._castable_type, self._uncast = getattr(self, self._castable).dtype, None
         if is_plain(self.layout):
             self._describe(self._read_own())

@@ -25,7 +25,7 @@ Layout = tuple[int, ...]
 _LAYOUT_LENGTH = 5
 _BYTE = 256
 # A type's place here is its stored number, which can never change.
-_TYPES = (None, torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn)
+_TYPES = (None, torch.uint8, torch.float16, torch.bfloat16, torch.float32)
 
 
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -36,10 +36,7 @@ def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
 
 
 def layout_of(weight: QuantizedWeight) -> Layout:
-    return _layout_for(weight, {part: float8_as_bytes(tensor) for part, tensor in weight.tensors().items()})
-
-
-def _layout_for(weight: QuantizedWeight, entries: Mapping[str, Tensor]) -> Layout:
+    entries = {part: float8_as_bytes(tensor) for part, tensor in weight.tensors().items()}
     block_rows, block_columns, parts = weight.blocks
     types = [_TYPES.index(entries[part].dtype if part in entries else None) for part in DESCRIBED_TENSORS]
     contents = sum(byte * _BYTE**place for place, byte in enumerate((parts, *types)))
@@ -85,7 +82,7 @@ def read_stored(entries: Mapping[str, Any], name: str) -> QuantizedWeight:
         raise ValueError(f"{name}: {error}") from error
     if unused := sorted(entries.keys() - {"layout", "codes", *weight.tensors()}):
         raise ValueError(f"{name}.{unused[0]} is no part of a weight in {weight.format}")
-    if layout not in (expected := _layout_for(weight, entries), as_version_1(expected)):
+    if layout not in (expected := layout_of(weight), as_version_1(expected)):
         raise ValueError(f"{name}.layout is {list(layout)}, which describes no weight in {weight.format}")
     return weight
 

@@ -65,12 +65,6 @@ def test_every_version_is_read_and_the_last_is_written(form, version):
     torch.testing.assert_close(module.experts.state_dict(prefix="experts."), stored(form), atol=0, rtol=0)
 
 
-def test_nvfp4_s_scales_are_read_as_float8_too():
-    codes, scale, *rest = TENSORS["nvfp4"]
-    module = loaded(entries([2, 5, 0, 0, 0x04000501], codes, scale.view(torch.float8_e4m3fn), *rest))
-    torch.testing.assert_close(module.experts.state_dict(prefix="experts."), stored("nvfp4"), atol=0, rtol=0)
-
-
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     ("part", "tensor", "message"),
