@@ -1,5 +1,6 @@
 """Launches on a real card. A plan calls the launcher of Triton's compiled kernel, and skips the search for it."""
 
+import threading
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ from triton.runtime import driver
 from moe_hal.backend import BackendUnavailableError
 from moe_hal_cuda import OLDEST_CAPABILITY
 from moe_hal_cuda.target import COMPILER_OPTIONS, Card, Launch
+
+# Triton gives out a kernel's launcher before it has loaded the kernel, so a second thread could launch nothing.
+_loading = threading.Lock()
 
 
 class _Step(NamedTuple):
@@ -37,7 +41,8 @@ class Gpu:
     def prepare(self, launch: Launch) -> _Step:
         kernel, grid, arguments, options = launch
         by_name = tuple(options.get(each.name, each.default) for each in kernel.params[len(arguments) :])
-        with torch.cuda.device(self._index):  # Triton compiles for the current device, and loads into its context.
+        # Triton compiles for the current device, and loads into its context.
+        with _loading, torch.cuda.device(self._index):
             compiled = kernel.warmup(*arguments, grid=grid, **options, **COMPILER_OPTIONS)
             return _Step(compiled, compiled.run, (*grid, 1, 1)[:3], by_name)
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -18,8 +20,9 @@ from moe_hal import get_backend
 from moe_hal.backend import empty
 from moe_hal.backend.memory import allocating_with
 from moe_hal.ops.router_logits import router_logits
-from moe_hal_cuda import gpu, table
+from moe_hal_cuda import gpu, plans, table
 from moe_hal_cuda.kernels.experts import fused_experts
+from moe_hal_cuda.kernels.linear import linear_kernel
 from moe_hal_cuda.target import COMPILER_OPTIONS
 
 ADDRESS = ctypes.c_void_p
@@ -130,6 +133,24 @@ def on_another_device():
     kernel = table.kernels(lambda device: runner, "").grouped_gemm
     call = blank(1, 2048), blank_weight("dense", 1, 128, 2048), None, None, False, blank(1, 128, dtype=torch.float32)
     return launches(kernel, *in_memory(call)) + launches(kernel, *in_memory(call)), machine.device
+
+
+def from_a_thread_that_arrives_while_the_kernel_loads():
+    rows, weight = (torch.empty(count, 2048, dtype=torch.bfloat16) for count in (1, 128))
+    call, arrivals = partial(router_logits, rows, weight, device=BACKEND), []
+
+    def arrive(*_):
+        if not arrivals:
+            arrivals.append(pool.submit(call))
+            wait(arrivals, timeout=0.2)  # It must wait for this load, so the time always runs out.
+
+    linear_kernel.device_caches.clear()
+    plans.forget_plans()
+    heard.clear()
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(triton.knobs.runtime, "kernel_load_start_hook", arrive):
+        call()
+        arrivals[0].result()
+    return heard
 
 
 def with_a_profilers_hook():

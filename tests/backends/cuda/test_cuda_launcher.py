@@ -47,6 +47,11 @@ def test_kernels_load_and_launch_with_the_tensors_device_current(ask):
     assert afterwards == 0
 
 
+def test_a_second_thread_waits_for_a_kernel_that_is_being_loaded(ask):
+    first, second = ask("from_a_thread_that_arrives_while_the_kernel_loads")
+    assert first.function == second.function
+
+
 def test_a_profiler_hears_of_a_call_that_was_planned_before_it_listened(ask):
     before, hooked, names = ask("with_a_profilers_hook")
     assert names == ["linear_kernel"]
