@@ -32,13 +32,23 @@ def check_contenders(contenders: list[Contender], layer: Layer, batch: Batch, up
         check_alike(alike, ours(layer, alike[0].storage, frozen, "reference"), batch, upstream)
 
 
-def check_alike(contenders: list[Contender], reference: Contender, batch: Batch, upstream: Tensor | None) -> None:
-    """`check_contenders` for those that compute the same as `reference`."""
-    (first, *others), sample = contenders, _sample(batch)
+def check_alike(
+    contenders: list[Contender],
+    reference: Contender,
+    batch: Batch,
+    upstream: Tensor | None,
+    tokens: int = _SAMPLED_TOKENS,
+) -> None:
+    """`check_contenders` for those that compute the same as `reference`, which takes a sample of so many `tokens`."""
+    (first, *others), sample = contenders, _sample(batch, tokens)
+    if upstream is not None and reference.trains:
+        # With no gradient from the other rows, that of the weights is the sample's.
+        upstream = torch.zeros_like(upstream).index_put_((sample,), upstream[sample])
     results = first.run(first.prepare(batch), upstream)
     some = Batch._make(tensor[sample] for tensor in batch), None if upstream is None else upstream[sample]
     expected = {name: rows for name, rows in reference.run(*some).items() if name not in reference.factors}
-    _compare(first, {name: results[name][sample] for name in expected}, "the reference", expected)
+    found = {name: results[name] if name in Experts._fields else results[name][sample] for name in expected}
+    _compare(first, found, "the reference", expected)
     _check_finite(first, results)
     for other in others:
         _compare(other, other.run(other.prepare(batch), upstream), str(first), results)
@@ -73,8 +83,8 @@ class Probe:
         _check_finite(contender, results)
 
 
-def _sample(batch: Batch) -> Tensor:
-    rows: Tensor = torch.linspace(0, len(batch.x) - 1, _SAMPLED_TOKENS, device=batch.x.device).long().unique()
+def _sample(batch: Batch, tokens: int = _SAMPLED_TOKENS) -> Tensor:
+    rows: Tensor = torch.linspace(0, len(batch.x) - 1, tokens, device=batch.x.device).long().unique()
     return rows
 
 

@@ -54,7 +54,12 @@ def _offer_checks(settings: Settings, serve: Serve) -> None:
 
 
 def _check(settings: Settings, cell: Cell) -> Result:
-    trial, tilings = _checked(settings, cell), get_backend(settings.device).kernels.tilings
+    try:
+        trial, tilings = _checked(settings, cell), get_backend(settings.device).kernels.tilings
+    except ImportError as error:
+        if not cell.peer:
+            raise
+        return {"outcome": "skipped", "message": f"this machine's {cell.peer} cannot be timed: {error}"}
     found = tilings.alternatives(trial.run) if tilings is not None and cell.is_tuned else {}
     return {"tilings": {name: list(map(str, each)) for name, each in found.items()}}
 

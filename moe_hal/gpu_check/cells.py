@@ -1,11 +1,13 @@
 """The calls that the benchmark checks and times."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from moe_hal.backend.memory import allocating_with
 from moe_hal.backend.selection import get_backend
 from moe_hal.bench.checking import check_alike
 from moe_hal.bench.contenders import Contender, activation_choices, ours
@@ -18,6 +20,8 @@ from moe_hal.gpu_check.settings import Settings
 from moe_hal.layers.moe import MoE
 
 DTYPE = torch.bfloat16
+# A race spoils few tiles. In the default layer's largest call, these tokens have about three rows in each.
+_CHECKED_TOKENS = 256
 
 # Jobs come format by format, and many workers share the card's memory.
 _experts = lru_cache(maxsize=1)(random_experts)
@@ -90,17 +94,25 @@ class Trial:
                 _whole(layer, router, experts, on) for on in (settings.device, "reference")
             )
             return
-        self._reference = ours(layer, storage, experts, "reference")
         experts = experts.trainable() if cell.backward else experts
+        self._reference = ours(layer, storage, experts, "reference")
         self.contender = ours(layer, storage, experts, settings.device, cell.quantize_activations)
         if cell.peer:
             self.contender, *_ = peer_contenders([cell.peer], layer, storage, experts, DTYPE, cell.backward)
 
     def check(self) -> None:
-        check_alike([self.contender], self._reference, self.batches[0], self.upstream)
+        with allocating_with(_dirty):
+            check_alike([self.contender], self._reference, self.batches[0], self.upstream, _CHECKED_TOKENS)
 
     def run(self) -> object:
         return self.contender.run(self.contender.prepare(self.batches[0]), self.upstream)
+
+
+def _dirty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NaN in any float type. Torch would hand back the last job's results, and a tiling that skips work would pass."""
+    memory = torch.empty(shape, dtype=dtype, device=device)
+    memory.view(-1).view(torch.uint8).fill_(255)
+    return memory
 
 
 def _whole(layer: Layer, router: Tensor, experts: Experts, device: str) -> Contender:

@@ -84,6 +84,8 @@ def _serve(device: str, supervisor: Connection, jobs: Mapping[str, Job]) -> None
         job, started = jobs[supervisor.recv()], time.monotonic()
         try:
             result = {"outcome": "passed"} | job()
+            if get_backend(device).device.type != "cpu":
+                torch.accelerator.empty_cache()  # Or each worker would keep what its largest job took of the card.
         except Exception as error:
             traceback.print_exc()
             result = {"outcome": "failed", "message": f"{type(error).__name__}: {error}"}
