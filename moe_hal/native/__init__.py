@@ -4,11 +4,13 @@ from moe_hal.native.binding import DTYPE_CODES, Launch, bind
 from moe_hal.native.builder import Recipe, build, cache_directory
 from moe_hal.native.cuda_dialect import CudaDialect
 from moe_hal.native.matrix_units import Trial, describe_matrix_units, enable_where_right, exact_products
+from moe_hal.native.tilings import NativeTilings
 
 __all__ = [
     "DTYPE_CODES",
     "CudaDialect",
     "Launch",
+    "NativeTilings",
     "Recipe",
     "Trial",
     "bind",

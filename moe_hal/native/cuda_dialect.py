@@ -13,6 +13,7 @@ from moe_hal.native import simt
 from moe_hal.native.binding import Launch, bind
 from moe_hal.native.builder import Recipe, build
 from moe_hal.native.matrix_units import describe_matrix_units, enable_where_right
+from moe_hal.native.tilings import NativeTilings
 
 _FOLDER = Path(__file__).parent / "csrc/cuda_dialect"
 # The slowest to compile come first.
@@ -100,7 +101,8 @@ def _checked(kernels: Kernels, library: ctypes.CDLL, device: torch.device, cards
         return bool(library.moe_enable_matrix_units(dtype == torch.float16, ctypes.c_uint64(mask if on else 0)))
 
     enabled = enable_where_right(kernels, device, switch)
-    return replace(kernels, detail=f"{kernels.detail}, {describe_matrix_units(enabled)}")
+    detail = f"{kernels.detail}, {describe_matrix_units(enabled)}"
+    return replace(kernels, tilings=NativeTilings(library), detail=detail)
 
 
 def _cards_like(card: torch.device) -> list[int]:

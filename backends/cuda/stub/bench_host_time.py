@@ -30,6 +30,12 @@ def microseconds(call: Callable[[], object]) -> float:
     return 1e6 * (time.thread_time() - started) / CALLS_A_ROUND
 
 
+def microseconds_to_plan(layer: MoE, tokens: int) -> float:
+    x, started = torch.empty(1, tokens, 2048, dtype=torch.bfloat16), time.thread_time()
+    layer(x)
+    return 1e6 * (time.thread_time() - started)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=1)
@@ -39,7 +45,9 @@ def main() -> None:
         layer, x = qwen3_layer(), torch.empty(1, options.tokens, 2048, dtype=torch.bfloat16)
         layer(x)
         times = [microseconds(lambda: layer(x)) for _ in range(options.rounds)]
+        planning = [microseconds_to_plan(layer, options.tokens + more) for more in range(1, 32)]
     print(f"MoE, T={options.tokens}: {statistics.median(times):.0f} µs a call ({min(times):.0f} to {max(times):.0f})")
+    print(f"With a new token count: {statistics.median(planning):.0f} µs")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,16 @@ def test_gemm(metax, only, gemm, sizes, depth, form, dtype):
         compare.by_rows(metax, grouped_gemm, **arguments | {"weight": in_form(form, 3, 136, depth, dtype)})
 
 
+@pytest.mark.parametrize(("rows", "rule"), [(3, "streaming"), (40, "matrix")])
+def test_a_benchmark_can_force_each_kernel_beside_the_rules(metax, only, rows, rule):
+    tilings, arguments = metax.backend.kernels.tilings, inputs.gemm_arguments([rows, 1], 24, 64, torch.bfloat16)
+    found = tilings.alternatives(lambda: grouped_gemm(**arguments, device="metax"))
+    assert found == {"rule": (rule,)} | {name: (name,) for name in tilings.names if name != rule}
+    for name, gemm in zip(tilings.names, ("streamed", "matrix", "vector"), strict=True):
+        with tilings.forced(name), only(gemm):
+            compare.by_rows(metax, grouped_gemm, **arguments)
+
+
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
