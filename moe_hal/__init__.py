@@ -10,6 +10,7 @@ from moe_hal import version1_pickles
 from moe_hal.backend.selection import Backend, BackendStatus, get_backend, list_backends
 from moe_hal.errors import BackendUnavailableError
 from moe_hal.integrations import peft as _peft
+from moe_hal.integrations import sharders as _sharders
 from moe_hal.layers.balancing import rebalance
 from moe_hal.layers.losses import MoEOutput
 from moe_hal.layers.moe import MoE
@@ -31,6 +32,7 @@ from moe_hal.weights.lora import Lora
 from moe_hal.weights.quantize import quantize
 
 _peft.extend_when_imported()
+_sharders.register_when_imported()
 version1_pickles.register()
 for _type in (Alignment, Lora, MoEOutput, Permuted, Routing):  # So that an exported program with one can be saved.
     _pytree._register_namedtuple(_type, serialized_type_name=f"moe_hal.{_type.__name__}")

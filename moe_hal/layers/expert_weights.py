@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
 from moe_hal.layers import weight_loading
+from moe_hal.layers.drawing import draw
 from moe_hal.layers.weight_slots import AnyWeight, WeightSlot, check_replaceable, replace_weights
 from moe_hal.ops.checks import check_shape
 from moe_hal.ops.experts_in_steps import experts_in_steps
@@ -114,7 +115,7 @@ class ExpertWeights(nn.Module):
 
     def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
         """Changes nothing. It gives the forms that loading would leave, if any weight is or would be quantised."""
-        forms = weight_loading.read_forms(self._slots(prefix), state_dict)
+        forms = weight_loading.read_forms(self._slots(prefix), state_dict, self._own_parts)
         for name in BIASES if forms else ():
             if prefix + name in state_dict and (bias := getattr(self, name)) is not None:
                 found, shape = state_dict[prefix + name], self._whole_shape(name)
@@ -162,6 +163,10 @@ class ExpertWeights(nn.Module):
     def _choose_parts(self, weights: dict[str, AnyWeight]) -> dict[str, AnyWeight]:
         """What this process is now going to hold of these whole weights."""
         return weights
+
+    def _own_parts(self, forms: dict[WeightSlot, AnyWeight]) -> dict[WeightSlot, AnyWeight]:
+        """As `_choose_parts`, but it changes nothing."""
+        return forms
 
     def _check_form_may_change(self, action: str) -> None:
         """Raises where weights cannot be quantised or dequantised in place."""
@@ -216,7 +221,7 @@ class ExpertWeights(nn.Module):
                 held.float_type, held.trainable = float_type, trainable[name]
 
     def _draw(self, name: str, bound: float) -> None:
-        nn.init.uniform_(getattr(self, name), -bound, bound)
+        draw(getattr(self, name), bound)
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts} x ({self.hidden_size} -> {self.intermediate_size})"

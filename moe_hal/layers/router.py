@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.backend.selection import Device
+from moe_hal.layers.drawing import draw
 from moe_hal.layers.placement import place
 from moe_hal.layers.shortcuts import member
 from moe_hal.ops.checks import check_count, check_factor
@@ -71,8 +72,7 @@ class Router(nn.Module):
         super().__setstate__({"_dropped": torch.zeros_like(state["_load"])} | state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
-        bound = self.weight.shape[1] ** -0.5
-        nn.init.uniform_(self.weight, -bound, bound)
+        draw(self.weight, self.weight.shape[1] ** -0.5)
         if self.bias is not None:
             self.bias.zero_()
         self._load.zero_()

@@ -1,6 +1,6 @@
 """The one loader: gives expert weights the form that they have in a checkpoint, or refuses before any has changed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,8 +26,15 @@ def read_quantized(slot: WeightSlot, state_dict: Mapping[str, Any], key: str) ->
     return weight
 
 
-def read_forms(slots: Mapping[str, WeightSlot], state_dict: Mapping[str, Any]) -> dict[WeightSlot, AnyWeight]:
-    """Checks each slot's entries, and gives their form as a weight on `meta`. Floats into floats are left to torch."""
+def read_forms(
+    slots: Mapping[str, WeightSlot],
+    state_dict: Mapping[str, Any],
+    own_parts: Callable[[dict[WeightSlot, AnyWeight]], dict[WeightSlot, AnyWeight]] = dict,
+) -> dict[WeightSlot, AnyWeight]:
+    """Checks each slot's entries, and gives their form as a weight on `meta`. Floats into floats are left to torch.
+
+    `own_parts` gives what this process would hold of the whole weights.
+    """
     found = {key: entries_of(state_dict, key) for key in slots}
     if not any(found[key] or slot.is_quantized or is_placeholder(state_dict.get(key)) for key, slot in slots.items()):
         return {}
@@ -42,7 +49,9 @@ def read_forms(slots: Mapping[str, WeightSlot], state_dict: Mapping[str, Any]) -
         elif key in state_dict:
             check_floats(key, state_dict[key], slot.legend, slot.float_shape, slot.held.device)
             forms[slot] = torch.empty(slot.shape, device="meta")
-        if slot in forms and not _has_form(slot, forms[slot]):
+    parts = own_parts(forms) if forms else {}
+    for key, slot in slots.items():
+        if slot in parts and not _has_form(slot, parts[slot]):
             check_replaceable(slot, key)
     return forms
 

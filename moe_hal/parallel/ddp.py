@@ -1,4 +1,4 @@
-"""Lets `DistributedDataParallel` wrap a model with sharded experts. It has no hook, so its constructor is extended."""
+"""Lets `DistributedDataParallel` wrap a model with sharded experts. It has no hook, so two methods are extended."""
 
 import functools
 import inspect
@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import distributed, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_hal.parallel.adoption import Wrapper, adopt, ranks_of, settle
-from moe_hal.parallel.shares import experts_in, is_share
+from moe_hal.parallel.shares import experts_in, is_share, sharded_parameters
 from moe_hal.parallel.wrappers import check_one_wrapper
 
 # Each would take hold of the experts, whatever DDP is told to ignore.
 _UNFIT_OPTIONS = {"mixed_precision": "use torch.autocast", "delay_all_reduce_named_params": "leave it out"}
-_construct = DistributedDataParallel.__init__
+_construct, _find_buffers = DistributedDataParallel.__init__, DistributedDataParallel._assign_modules_buffers
+_HOLDS_SHARES = "_moe_hal_holds_shares"  # On a DDP.
 
 
 @functools.wraps(_construct)
@@ -28,9 +28,20 @@ def _construct_around_shares(ddp: DistributedDataParallel, module: nn.Module, *a
     ignored = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *_names_of_shares(module)}
     managed = {parameter for name, parameter in module.named_parameters() if name not in ignored}
     adoptions = settle(module, Wrapper("DDP", ranks, len(ranks), managed), {})
+    if not any(p.requires_grad for p in managed) and any(p.requires_grad for p in sharded_parameters(module)):
+        raise ValueError("only the sharded experts train, which DDP cannot serve; use fully_shard, or no wrapper")
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, sorted(ignored))
     _construct(ddp, module, *arguments, **options)
+    vars(ddp)[_HOLDS_SHARES] = True
     adopt(module, ddp, adoptions)
+
+
+@functools.wraps(_find_buffers)
+def _find_buffers_outside_shares(ddp: DistributedDataParallel) -> None:
+    """DDP goes by names, before each broadcast. Quantising adds some, and activation checkpointing changes them."""
+    if _HOLDS_SHARES in vars(ddp):
+        ddp.parameters_to_ignore.update(_names_of_shares(ddp.module))
+    _find_buffers(ddp)  # type: ignore[no-untyped-call]
 
 
 def _group_in(options: Mapping[str, Any]) -> Any:
@@ -46,13 +57,14 @@ def _group_in(options: Mapping[str, Any]) -> Any:
 
 def _names_of_shares(model: nn.Module) -> list[str]:
     """DDP would overwrite them with the first rank's. Quantised weights are buffers."""
-    names = []
+    held = {*sharded_parameters(model), *(buffer for experts in experts_in(model) for buffer in experts.buffers())}
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    # DDP also names parameters by their modules' paths, which differ under a checkpointing wrapper.
     for path, module in model.named_modules(remove_duplicate=False):
-        if is_share(module):
-            names += [name for name, parameter in module.named_parameters(path) if isinstance(parameter, DTensor)]
-            names += [name for name, _ in module.named_buffers(path)]
-    return names
+        tensors += module.named_parameters(path, recurse=False) if is_share(module) else ()
+    return [name for name, tensor in tensors if tensor in held]
 
 
 def install() -> None:
     DistributedDataParallel.__init__ = _construct_around_shares  # type: ignore[method-assign, assignment]
+    DistributedDataParallel._assign_modules_buffers = _find_buffers_outside_shares  # type: ignore[method-assign]

@@ -1,6 +1,6 @@
 """One rank's share of a layer's experts."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from moe_hal.layers.drawing import draw_own_part
 from moe_hal.layers.expert_weights import BIASES, WEIGHTS, ExpertWeights
 from moe_hal.layers.experts import Experts
 from moe_hal.layers.steps import reconnect_notes
@@ -143,28 +143,21 @@ class ShardedExperts(ExpertWeights, Share, WrapperGuard):
         return b13, b2
 
     def _draw(self, name: str, bound: float) -> None:
-        """Every rank draws every expert, one at a time, and keeps its own part.
-
-        So ranks that were seeded alike get different experts, stay in step for the layers that follow, and get the
-        same model however many they are.
-        """
+        if not self.splits_width:
+            draw_own_part(getattr(self, name), bound)
+            return
         part, cut = self.local(name), getattr(self.cut, name).data
         expert = part.new_empty(1, *self._whole_shape(name)[1:])
-        first, *corner = (0, 0, 0) if self.splits_width else _corner_of(getattr(self, name))
-        for index in range(-first, self.num_experts - first):
-            expert.uniform_(-bound, bound)
-            if 0 <= index < len(part):
-                mine = cut.part(expert, self.ranks.rank) if self.splits_width else expert[:, corner[0] :, corner[1] :]
-                part[index] = mine[0, : part.shape[1], : part.shape[2]]
+        for index in range(self.num_experts):  # The same draws, but no DTensor describes this cut.
+            part[index] = cut.part(expert.uniform_(-bound, bound), self.ranks.rank)[0]
 
     def _check_form_may_change(self, action: str) -> None:
         if self.splits_width:
             raise ValueError(f"the scales decide where the width is cut, so call {action} before shard_experts")
 
-    def check_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> dict[WeightSlot, AnyWeight]:
-        if forms := super().check_loadable(state_dict, prefix):
-            self._cut_for({slot.name: form for slot, form in forms.items()})
-        return forms
+    def _own_parts(self, forms: dict[WeightSlot, AnyWeight]) -> dict[WeightSlot, AnyWeight]:
+        parts = self._cut_into_parts({slot.name: form for slot, form in forms.items()})[1]
+        return {slot: parts[slot.name] for slot in forms}
 
     def _cut_for(self, weights: dict[str, AnyWeight]) -> tuple[cuts.LayerCut, AnyWeight]:
         """The cut, and `w13` in the form that it applies to."""
@@ -175,9 +168,13 @@ class ShardedExperts(ExpertWeights, Share, WrapperGuard):
         w13 = cuts.sliceable(weights["w13"], self.activation)
         return cuts.cut_width(w13, weights["w2"], self.activation, self.ranks.size), w13
 
+    def _cut_into_parts(self, weights: dict[str, AnyWeight]) -> tuple[cuts.LayerCut, dict[str, AnyWeight]]:
+        cut, w13 = self._cut_for(weights)
+        return cut, {"w13": cut.w13.part(w13, self.ranks.rank), "w2": cut.w2.part(weights["w2"], self.ranks.rank)}
+
     def _choose_parts(self, weights: dict[str, AnyWeight]) -> dict[str, AnyWeight]:
-        self.cut, w13 = self._cut_for(weights)
-        return {"w13": self.cut.w13.part(w13, self.ranks.rank), "w2": self.cut.w2.part(weights["w2"], self.ranks.rank)}
+        self.cut, parts = self._cut_into_parts(weights)
+        return parts
 
     def _hold(self, weights: dict[str, AnyWeight]) -> None:
         def placed(weight: AnyWeight) -> AnyWeight:
@@ -246,11 +243,6 @@ class ShardedExperts(ExpertWeights, Share, WrapperGuard):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.plan} on {self.ranks.size} ranks"
-
-
-def _corner_of(held: DTensor) -> tuple[int, ...]:
-    """Where this rank's part starts in the whole, however FSDP has cut the share again."""
-    return compute_local_shape_and_global_offset(held.shape, held.device_mesh, held.placements)[1]
 
 
 @torch.inference_mode(False)  # An inference tensor does not count its writes.

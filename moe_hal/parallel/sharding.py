@@ -1,5 +1,6 @@
 """Turns the MoE layers of a model into their parallel form."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,12 +20,18 @@ from moe_hal.parallel.plans import AllReduce, AllToAll, Plan
 from moe_hal.parallel.shares import experts_in
 from moe_hal.parallel.watching import watch
 from moe_hal.parallel.wrappers import check_none_inside, check_unwrapped
-from moe_hal.replay.discovery import is_transformers_model
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _ROUTER_OPTIONS = ("top_k", "score", "renormalize", "scale", "groups", "balanced", "bias_update_rate")
 _LAYER_OPTIONS = ("capacity_factor", "drop_policy", "aux_counts", "sequence_weights", "quantize_activations")
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_Sharder = Callable[[nn.Module, DeviceMesh, Plan], None]
+_SHARDERS: dict[Callable[[nn.Module], bool], _Sharder] = {}
+
+
+def register_sharder(recognizes: Callable[[nn.Module], bool], shard: _Sharder) -> None:
+    """For an integration. `shard` is given any model that has no `MoE`, but a module that it `recognizes`."""
+    _SHARDERS[recognizes] = shard
 
 
 def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
@@ -48,11 +55,10 @@ def shard_experts(model: _Model, mesh: DeviceMesh, plan: Plan) -> _Model:
     layers = {name or "the layer": module for name, module in model.named_modules() if isinstance(module, MoE)}
     if experts_in(model):
         raise ValueError("these experts are sharded already; to change the plan, load their checkpoint in a new model")
-    if not layers and any(map(is_transformers_model, model.modules())):
-        from moe_hal.integrations.transformers.expert_parallel import shard_model  # It needs transformers.
-
-        shard_model(model, mesh, plan)
-        return model
+    for recognizes, shard in _SHARDERS.items():
+        if not layers and any(map(recognizes, model.modules())):
+            shard(model, mesh, plan)
+            return model
     check_unwrapped(model, list(layers.values()))
     facts = {"the plan": repr(plan), "the number of MoE layers": str(len(layers))}
     refusal = old_gradient(model) or _lost_attachment(layers)

@@ -240,6 +240,32 @@ def test_adapters_on_quantised_experts(wrapping):
     assert_same_gradients(plain, model)
 
 
+@on_ranks(2)
+def test_ddp_does_not_broadcast_shares_that_are_added_or_renamed_after_it():
+    plain, x = nn.Sequential(make_layer(hidden=32, width=64, router_bias=True)), torch.randn(5, 32)
+    plain[0].experts.requires_grad_(False)
+    model = shard_experts(copy.deepcopy(plain), world_mesh(), AllToAll())
+    call = DistributedDataParallel(checkpoint_wrapper(model))
+    for each in (plain, model):
+        each[0].experts.quantize("int8")
+    model[0] = checkpoint_wrapper(model[0])
+    assert_close(call(x), plain(x))
+
+
+@on_ranks(4)
+def test_quantised_experts_under_fsdp_load_a_checkpoint_of_their_form():
+    layers = [make_layer(hidden=32, width=64, expert_bias=True) for _ in range(3)]
+    for layer, format in zip(layers, ("int8", "int8", "nvfp4"), strict=True):
+        layer.experts.quantize(format)
+    (plain, model, other), x = layers, torch.randn(5, 32)
+    wrappings.placed(model, [])
+    set_model_state_dict(model, dict(plain.state_dict()), options=StateDictOptions(full_state_dict=True))
+    model.load_state_dict(state := model.state_dict())
+    with refused(model, ValueError, "managed by FSDP"):
+        model.load_state_dict(state | {k: v for k, v in other.state_dict().items() if k.startswith("experts.w")})
+    assert_close(model(x), plain(x))
+
+
 @on_ranks(4)
 def test_a_model_that_is_wrapped_on_meta_draws_or_loads_one_process_s_experts():
     plain = Model(5)
@@ -248,8 +274,9 @@ def test_a_model_that_is_wrapped_on_meta_draws_or_loads_one_process_s_experts():
     wrappings.placed(model, model.blocks).to_empty(device="cpu")
     for each in (plain, model):
         torch.manual_seed(1)
-        each.blocks[0].moe.experts.reset_parameters()
-    assert_close(whole_state(model.blocks[0].moe.experts), dict(plain.blocks[0].moe.experts.state_dict()))
+        for part in each.blocks[0].moe.children():
+            part.reset_parameters()
+    assert_close(whole_state(model.blocks[0].moe), dict(plain.blocks[0].moe.state_dict()))
     set_model_state_dict(model, dict(plain.state_dict()), options=StateDictOptions(full_state_dict=True))
     assert_close(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), dict(plain.state_dict()))
     backward_on_both(plain, model)
@@ -316,6 +343,11 @@ def with_unlike_copies(model):
     return DistributedDataParallel(model)
 
 
+def ddp_with_only_experts_to_train(model):
+    first_experts(model.requires_grad_(False)).requires_grad_()
+    return DistributedDataParallel(model)
+
+
 def ddp_around_fsdp(model):
     fully_shard(first_experts(model), mesh=grid()["dp"])
     return DistributedDataParallel(model)
@@ -341,6 +373,7 @@ def test_what_cannot_work_is_refused_as_it_is_wrapped():
         (grid(), lambda m: fully_shard(first_experts(m), mesh=dp), "over ranks that shard_experts was not given"),
         (ep, lambda m: fully_shard(e := first_experts(m), mesh=dp, ignored_params={e.w2}), "or ignore them all"),
         (ep, ddp_ignoring_the_router, r"DDP ignores blocks\.0\.moe\.router\.weight"),
+        (ep, ddp_with_only_experts_to_train, "use fully_shard, or no wrapper"),
         (ep, with_unlike_copies, r"disagree on the values of experts\.w2"),
         (ep, ddp_around_fsdp, "use either fully_shard or one DDP"),
     ]:

@@ -5,12 +5,13 @@ The experts keep their modules and names, so the model's own code, its checkpoin
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moe_hal.integrations.transformers.balancing_loss import share_balancing_loss
@@ -29,6 +30,7 @@ from moe_hal.parallel.dispatch import Dispatch, dispatch_and_combine
 from moe_hal.parallel.obstacles import check_untied, has_parameter_hooks, old_gradient
 from moe_hal.parallel.plans import AllToAll, Plan
 from moe_hal.parallel.resharding import as_dtensor, from_saved
+from moe_hal.parallel.shares import is_share
 from moe_hal.parallel.watching import watch
 from moe_hal.parallel.wrappers import WrapperGuard, check_none_inside, check_not_exporting, check_unwrapped
 
@@ -57,6 +59,9 @@ def shard_model(model: nn.Module, mesh: DeviceMesh, plan: Plan) -> None:
         vars(layer)["token_groups"] = tuple(str(group.group_name) for group in mesh.get_all_groups())
         layer.register_forward_pre_hook(check_none_inside)
         watch(layer)
+    for owner in model.modules():
+        if isinstance(owner, PreTrainedModel):
+            vars(owner)["_init_weights"] = partial(_initialize, owner._init_weights)
     watch(model)
 
 
@@ -158,6 +163,28 @@ def _convert(module: Any, *arguments: Any, **options: Any) -> Any:
     for parameter in module.parameters():
         reconnect_notes(parameter)
     return module
+
+
+@torch.no_grad()
+def _initialize(original: Callable[[nn.Module], None], module: nn.Module) -> None:
+    """On a CPU, torch would draw the same experts on every rank. So the model draws a layer's whole."""
+    held = {
+        (experts, name): parameter
+        for experts in filter(is_share, (module, *module.children()))  # Some families do it from the layer.
+        for name, parameter in experts.named_parameters(recurse=False)
+        if isinstance(parameter, DTensor) and parameter.is_cpu and not getattr(parameter, "_is_hf_initialized", False)
+    }
+    wholes = {place: nn.Parameter(parameter.full_tensor()) for place, parameter in held.items()}
+    try:
+        for (experts, name), whole in wholes.items():
+            experts._parameters[name] = whole
+        original(module)
+    finally:
+        for (experts, name), parameter in held.items():
+            experts._parameters[name] = cast(nn.Parameter, parameter)
+    for place, parameter in held.items():
+        mesh, placements = parameter.device_mesh, parameter.placements
+        parameter.copy_(distribute_tensor(wholes[place].detach(), mesh, placements, src_data_rank=None))
 
 
 def _cut_entries(module: Any, state_dict: dict[str, Any], prefix: str, *_: object) -> None:

@@ -177,6 +177,16 @@ def test_it_loads_whole_weights_and_is_copied_and_saved_whole(tmp_path):
 
 
 @on_ranks(2)
+def test_a_model_from_meta_draws_one_process_s_weights():
+    with torch.device("meta"):
+        plain, model = qwen(), shard_experts(qwen(), world_mesh(), AllToAll())
+    for each in (plain, model):
+        torch.manual_seed(1)
+        each.to_empty(device="cpu").init_weights()
+    assert_close(whole_state(model), dict(plain.state_dict()))
+
+
+@on_ranks(2)
 def test_what_cannot_be_sharded_is_refused():
     lora = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
     quantized = qwen(moe_intermediate_size=32)
