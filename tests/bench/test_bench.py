@@ -164,7 +164,7 @@ def test_each_turn_settles_on_other_routing_first(monkeypatch):
 def test_formats_are_compared_with_our_dense_weights(backward):
     rows = bench_layer(settings(tokens=[3], formats=FORMATS[1:], backward=backward))
     assert [(row.contender, row.format) for row in rows] == [("moe_hal", format) for format in FORMATS]
-    assert [list(row.speedups) for row in rows] == [[], ["moe_hal"], ["moe_hal"], ["moe_hal"]]
+    assert [list(row.speedups) for row in rows] == [[], *[["moe_hal"]] * len(FORMATS[1:])]
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_weights_are_stored_as_their_label_says(storage, grid):
 
 def test_every_kind_of_cell_passes_its_check():
     cells = sweep(tokens=[5], quantize_activations=True)
-    assert len(cells) == 2 * (4 + 10 + 2 * 9 + 2 * 3)
+    assert len(cells) == 2 * (4 + 10 + 2 * (9 + 3 + 6 + 3))
 
 
 @pytest.mark.parametrize(("backward", "experts_moved", "passes"), [(False, 2, 1), (True, 2 * 2 + 2, 3)])

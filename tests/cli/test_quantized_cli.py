@@ -82,9 +82,9 @@ def test_generate_refuses_bad_options_before_reading_weights(saved, options, mes
 def test_evaluate_reports_each_format(saved):
     folder, model = saved
     result = evaluate(folder, "--tokens", 100)
-    rows = [line.split() for line in result.stdout.splitlines()[-4:]]
+    rows = [line.split() for line in result.stdout.splitlines()[-6:]]
     assert [row[0] for row in rows] == ["float32", "fp8", "int8", "int4", "mxfp4", "nvfp4"]
-    assert [row[-3] for row in rows] == ["1.1", "0.3", "0.2", "0.1"]
+    assert [row[-3] for row in rows] == ["1.1", "0.3", "0.3", "0.2", "0.1", "0.2"]
     ids = tiny_tokenizer()(PROSE, return_tensors="pt").input_ids[:, :100]
     original = model(ids, labels=ids).loss.exp().item()
     assert float(rows[0][1]) == pytest.approx(original, rel=1e-4)

@@ -37,7 +37,7 @@ def layout(name):
     if not found:
         return 8, []
     size, offsets = 0, []
-    for kind, fields in re.findall(r"^  (\w+) ([\w, ]+?)(?: = \w+)?;", found[1], re.M):
+    for kind, fields in re.findall(r"^  (\w+) ([\w, ]+?)(?: = [\w{}]+)?;", found[1], re.M):
         field_size, inner = layout(kind)
         for _ in fields.split(","):
             offsets += [size + offset for offset in inner]
