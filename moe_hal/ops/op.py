@@ -23,6 +23,7 @@ from moe_hal.ops.plans import Arguments, Call, Plan, PlanCache, picker
 from moe_hal.storage import check_storage, is_plain
 
 _is_nested = attrgetter("is_nested")
+_are_all_none = frozenset([None]).issuperset  # Comparing a tensor with None would cost more than a small call.
 
 LIBRARY = torch.library.Library("moe_hal", "DEF")
 
@@ -59,8 +60,8 @@ class Op:
         self._names = [argument.name for argument in declared]
         self._defaults = tuple(argument.default_value for argument in declared)
         self._lists = [place for place, argument in enumerate(declared) if "List" in str(argument.type)]
-        tensors = [place for place, argument in enumerate(declared) if "Tensor" in str(argument.type)]
-        self._tensors, self._options = picker(tensors), picker(sorted({*range(len(declared))} - {*tensors}))
+        self._tensors = [place for place, argument in enumerate(declared) if "Tensor" in str(argument.type)]
+        self._options = picker([place for place in range(len(declared)) if place not in self._tensors])
         LIBRARY.impl(name, self._body, "CompositeExplicitAutograd")
         torch.library.register_fake(self.torch_op, self._fake, lib=LIBRARY)
         if flops is not None:
@@ -114,29 +115,28 @@ class Op:
         """The plan for these arguments and its inputs. To run `directly`, none serves what only torch can unwrap."""
         key: Hashable = None
         try:
-            # The types say which tensors are left out. Comparing one with None would cost more than a small call.
             key = (
                 self._options(arguments),
-                *map(type, self._tensors(arguments)),
                 arguments[0].numel(),
                 get_num_threads(),
                 emulation_setting(),
                 selection.generation,
             )
-            plans = self.plans.get(key, ())
-            for plan in plans:
-                inputs = plan.inputs(arguments)
-                if plan is plans[0] and any(map(_is_nested, inputs)):  # They all take the same tensors.
-                    break
-                if plan.matches(*inputs):
-                    return plan, inputs
+            for plan in self.plans.get(key, ()):
+                if _are_all_none(plan.absent(arguments)):
+                    inputs = plan.inputs(arguments)
+                    try:
+                        if not any(map(_is_nested, inputs)) and plan.matches(*inputs):
+                            return plan, inputs
+                    except AttributeError:  # This call leaves out a tensor that the plan has.
+                        continue
         except (AttributeError, TypeError, ValueError, RuntimeError):  # A bad argument, which the validator will name.
             key = None
         if directly and (_is_tracing() or torch._C._are_functorch_transforms_active()):
             return None, ()
         if directly and not all(is_plain(each) for each in arguments if isinstance(each, Tensor)):
             return None, ()
-        plan = Plan(self._validate(*arguments), arguments, self._names)
+        plan = Plan(self._validate(*arguments), arguments, self._names, self._tensors)
         if key is not None and plan.reusable:
             self.plans.add(key, plan)
         return plan, plan.inputs(arguments)

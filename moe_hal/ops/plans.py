@@ -90,10 +90,11 @@ class Plan:
     Attributes:
         inputs: Picks from an op's arguments the tensors that `run` takes.
         matches: Says whether those have this signature. It aborts the process on a nested tensor.
+        absent: Picks the optional tensors that were left out.
         plain: Whether the tensors are ordinary ones, which torch's dispatcher would only pass on.
     """
 
-    def __init__(self, call: Call, given: Arguments, names: Sequence[str]) -> None:
+    def __init__(self, call: Call, given: Arguments, names: Sequence[str], tensor_places: Sequence[int]) -> None:
         read = [leaf for leaf in leaves_of(call.arguments) if isinstance(leaf, (Tensor, Cast, View))]
         tensors = [leaf if isinstance(leaf, Tensor) else leaf.tensor for leaf in read]
         self._kernels = _kernels_for(given[names.index("device")], given[0])
@@ -107,6 +108,7 @@ class Plan:
         places = [_place_of(tensor, given) for tensor in tensors]
 
         self.inputs = picker(places)
+        self.absent = picker([place for place in tensor_places if place not in places])
         self.matches = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         # Any other tensor was passed twice, or as a number. It could change, and must not be kept alive.
         self.reusable = sum(isinstance(each, Tensor) for each in given) == len(set(places))

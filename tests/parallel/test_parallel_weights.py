@@ -95,8 +95,13 @@ def test_a_rank_allocates_only_its_share_and_starts_as_one_process_would(plan):
 
 @each_plan
 @pytest.mark.parametrize("form", FORMS)
-@on_ranks(2, 4)
 def test_quantised_experts_give_the_same_output_and_input_gradient(plan, form):
+    # Four ranks are several times as slow. They add uneven blocks, and a rank with no expert.
+    for size in (2, 4) if form in ("fp8 in short blocks", "int4", "nvfp4") else (2,):
+        run_on(size, check_quantised_experts, plan, form)
+
+
+def check_quantised_experts(plan, form):
     for activation in ("silu", INTERLEAVED, "relu2"):
         plain, x = quantized_layer(form, activation=activation), torch.randn(9, 32, requires_grad=True)
         fresh = sharded_copy(make_layer(5, hidden=32, width=160, expert_bias=True, activation=activation), plan)
