@@ -82,8 +82,7 @@ class GatedMLPMOE(nn.Module):
             return self._apply_experts(hidden_states, Routing(weights, ids))
 
         checks.check_floats("router_logits", router_logits, "[T, E]", (hidden_states.shape[0], experts))
-        if scoring_func not in _SCORES:
-            raise ValueError(f"scoring_func must be one of {_SCORES}, but is {scoring_func!r}")
+        checks.check_choice("scoring_func", scoring_func, _SCORES)
         bias = e_score_correction_bias
         groups = _groups(experts, num_expert_group, topk_group, bias is not None) if use_grouped_topk else None
         routing = route(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moe_hal.ops.checks import check_count
+from moe_hal.ops.checks import check_choice, check_count
 
 SPLITS = ("experts", "width")
 
@@ -36,8 +36,7 @@ class AllReduce:
     split: str = "experts"
 
     def __post_init__(self) -> None:
-        if self.split not in SPLITS:
-            raise ValueError(f"split must be one of {SPLITS}, but is {self.split!r}")
+        check_choice("split", self.split, SPLITS)
 
 
 Plan = AllToAll | AllReduce
