@@ -19,6 +19,7 @@ from moe_hal.ops.aux_loss import aux_loss
 from moe_hal.ops.combine import combine
 from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.linear import linear
 from moe_hal.ops.logit_losses import router_probs, z_loss
 from moe_hal.ops.pack_routes import pack_routes, route_dtype
 from moe_hal.ops.permute import Permuted, permute
@@ -64,6 +65,7 @@ __all__ = [
     "fused_experts",
     "get_backend",
     "grouped_gemm",
+    "linear",
     "list_backends",
     "pack_routes",
     "permute",

@@ -152,6 +152,8 @@ class Kernels:
             of that width meet 4-bit weights.
         infers_one_run: Whether `grouped_gemm` takes None for the offsets of the router's call, which has one dense
             matrix for all rows, no bias and an fp32 result. It must not decline that call.
+        beats_torch: The float types in which `grouped_gemm` with one dense matrix is faster than torch's `linear`.
+            A model's dense layers in any other type are left to torch.
         tilings: For benchmarks. A module will do.
     """
 
@@ -180,6 +182,7 @@ class Kernels:
     spins_integers: bool = False
     quantizes_activations: tuple[str, ...] = ()
     infers_one_run: bool = False
+    beats_torch: tuple[torch.dtype, ...] = ()
     tilings: Tilings | None = None
 
     @property

@@ -1,5 +1,6 @@
 """Argument checks that name the argument and the fix. They look at shapes, types and devices, never at values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -23,11 +24,15 @@ Sizes = tuple[int | None, ...]
 
 @dataclass(frozen=True)
 class Cast:
-    """An argument that a kernel needs contiguous and in `dtype`. Checks only note this, and so compute nothing."""
+    """An argument that a kernel needs contiguous and in `dtype`. Checks only note this, and so compute nothing.
+
+    With `make`, the kernel gets that view of it.
+    """
 
     name: str
     tensor: Tensor
     dtype: torch.dtype
+    make: Callable[[Tensor], Tensor] | None = None
 
     def value(self) -> Tensor:
         check_storage(self.name, self.tensor)

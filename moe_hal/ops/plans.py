@@ -36,17 +36,22 @@ _REFERENCE = Dispatcher("reference", KERNELS)
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """A tensor for the core to allocate."""
+    """A tensor for the core to allocate. With `make`, the kernel gets that view of it."""
 
     shape: Sequence[int]
     dtype: torch.dtype
+    make: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)
 class OneRun:
-    """Stands for the offsets that put all these rows in one run. A backend that `infers_one_run` gets None."""
+    """Stands for the offsets that put all these rows in one run.
+
+    In the router's call, a backend that `infers_one_run` gets None.
+    """
 
     rows: int
+    for_router: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Call(NamedTuple):
 
     Attributes:
         kernel: A name from the contract, or a function of the core's own.
-        arguments: The kernel's, with a `Cast` for a tensor that may need converting. Inputs come before outputs.
+        arguments: The kernel's, with a `Cast` for a tensor that may need converting.
         results: The outputs that the op returns.
         unused: More that it must return for its schema's sake. They have no elements, and a direct call skips them.
     """
@@ -103,8 +108,12 @@ class Plan:
             self._kernels = _REFERENCE
         arguments = call.arguments
         if self._kernels.own.infers_one_run:
-            arguments = tuple(None if isinstance(each, OneRun) else each for each in arguments)
-        wanted = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, _OPERAND_TYPES)]
+            arguments = tuple(None if isinstance(each, OneRun) and each.for_router else each for each in arguments)
+        passed = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, _OPERAND_TYPES)]
+        # A run has its inputs first, and then what it makes.
+        order = sorted(range(len(passed)), key=lambda number: isinstance(passed[number], (OneRun, Output)))
+        wanted, numbering = [passed[number] for number in order], [order.index(n) for n in range(len(order))]
+        self._as_passed = picker(numbering)
         places = [_place_of(tensor, given) for tensor in tensors]
 
         self.inputs = picker(places)
@@ -124,12 +133,12 @@ class Plan:
             for number, leaf in enumerate(wanted)
             if isinstance(leaf, Cast) and not (leaf.tensor.dtype == leaf.dtype and leaf.tensor.is_contiguous())
         ]
-        self._views = {number: leaf.make for number, leaf in enumerate(wanted) if isinstance(leaf, View)}
+        self._views = {number: make for number, leaf in enumerate(wanted) if (make := getattr(leaf, "make", None))}
         self._allocators = [_maker(each, given[0].device) for each in wanted[len(read) :]]
         self._results = itemgetter(*(_place_of(result, wanted) for result in call.results))
         self.unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
 
-        numbers = map(_Operand, range(len(wanted)))
+        numbers = map(_Operand, numbering)
         template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, arguments)
         self._kernel, self._device_type = call.kernel, given[0].device.type
         self._under_autocast = autocasting(self._device_type)  # It is among the dispatch keys.
@@ -153,7 +162,7 @@ class Plan:
             operands.append(allocate())
 
         if self._planned is not None:
-            addresses = tuple(map(_address_of, operands))
+            addresses = tuple(map(_address_of, self._as_passed(operands)))
             unit = self._planned.alignment
             alignment = unit == 1 or tuple(map(mod, addresses, repeat(unit)))
             launch = self._launchers.get(alignment)
@@ -202,7 +211,7 @@ def _one_run_on_host(rows: int) -> Tensor:
     return torch.frombuffer(array("i", [rows]), dtype=torch.int32)
 
 
-def picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Arguments]:
     """Like `itemgetter`, but it gives a tuple for one place or none too."""
     return itemgetter(*places) if len(places) > 1 else itemgetter(slice(sum(places), sum(places) + len(places)))
 

@@ -37,7 +37,9 @@ def _validate(rows: Tensor, weight: Tensor, device: str) -> Call:
     check_storage("weight", weight)
     stacked: Any = View(weight, itemgetter(None))
     out = Output((tokens, weight.shape[0]), sum_dtype(rows.dtype))
-    return Call("grouped_gemm", (rows, Weight("dense", stacked), OneRun(tokens), None, False, out), (out,))
+    return Call(
+        "grouped_gemm", (rows, Weight("dense", stacked), OneRun(tokens, for_router=True), None, False, out), (out,)
+    )
 
 
 def _save(given: Values, out: Tensor) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def runnable() -> list[str]:
     if os.environ.get("ATEN_CPU_CAPABILITY") == "default":
         return ["portable"]
     capabilities = {"AVX2": {"AVX2"}, "AVX512": {"AVX2", "AVX512"}}.get(torch.backends.cpu.get_cpu_capability(), set())
-    features = capabilities | (_macos_features() if platform.system() == "Darwin" else _linux_features())
+    features = capabilities | processor_features()
     return [name for name in buildable() if features.issuperset(SETS[name].features)]
 
 
@@ -77,6 +77,11 @@ def chosen() -> str:
     if name not in names:
         raise BackendUnavailableError(f"MOE_HAL_CPU_ISA is {name!r}, but this processor runs {names}; pick one of them")
     return name
+
+
+def processor_features() -> set[str]:
+    """By Linux's names."""
+    return _macos_features() if platform.system() == "Darwin" else _linux_features()
 
 
 def _linux_features() -> set[str]:

@@ -24,6 +24,7 @@ _FLAGS = (
     # On Arm, GCC would hoist a tile's loads until its sums spill. Clang has no such pass, and would warn.
     *("-fno-schedule-insns", "-Wno-ignored-optimization-argument"),
 )
+_MATRIX_FEATURES = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16",)}
 _SPIN_ROUNDS = 5_000_000
 _FORMATS = ("dense", "fp8", "int4", "mxfp4", "int8", "nvfp4")
 _ACTIVATIONS = (
@@ -72,7 +73,16 @@ def kernels_of(library: ctypes.CDLL, detail: str) -> Kernels:
         detail=detail,
         spin=spin,
         spins_integers=True,
+        beats_torch=types_beating_torch(detail),
     )
+
+
+def types_beating_torch(instruction_set: str) -> tuple[torch.dtype, ...]:
+    """16-bit floats, unless torch has matrix instructions for them. For fp32 it has a tuned BLAS everywhere."""
+    if instruction_set == "portable" and instruction_sets.architecture() != "aarch64":
+        return ()
+    present = instruction_sets.processor_features()
+    return tuple(dtype for dtype, features in _MATRIX_FEATURES.items() if present.isdisjoint(features))
 
 
 def _launch(device: torch.device) -> Launch:
