@@ -33,10 +33,12 @@ from moe_hal.cli import bench_tables
 from moe_hal.cli.common import (
     DeviceOption,
     Dtype,
+    check_fits,
     comma_separated,
     describe,
     err,
     fail,
+    finite,
     out,
     reporting_errors,
     require_transformers,
@@ -84,7 +86,10 @@ def bench(
     seconds: Annotated[
         float | None,
         typer.Option(
-            min=0, help="Time a layer for at least this long per token count.", show_default="2; 0.2 with --sweep"
+            min=0,
+            callback=finite,
+            help="Time a layer for at least this long per token count.",
+            show_default="2; 0.2 with --sweep",
         ),
     ] = None,
     json_file: Annotated[
@@ -164,6 +169,8 @@ def bench(
             peers=installed_peers() if peers is None else comma_separated(peers),
             skewed=skewed,
         )
+        if model is None and not overhead:
+            check_fits(settings.layer, max(counts), settings.dtype, backend.device)
         subject = f"{preset or DEFAULT_PRESET} ({settings.layer})" if model is None else model
         subject = "one token through tiny layers" if overhead else subject
         subject = subject if lora is None else f"{subject}, adapters of rank {lora}"

@@ -1,21 +1,33 @@
 """What the subcommands share: consoles, one-line errors, and the options that several take."""
 
+import math
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from importlib.util import find_spec
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import torch
 import typer
 from rich.console import Console
 
 from moe_hal.backend.selection import Backend
+from moe_hal.bench.presets import Layer
 from moe_hal.errors import BackendUnavailableError
 
 # Names, paths and compilers' messages pass through these, so nothing is read as markup.
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+# Torch has no class for these errors.
+_TOO_LARGE = re.compile(
+    "can't allocate memory|not enough memory|bad_alloc|size calculation overflowed|Overflow when unpacking"
+)
+_MOST_TOKENS = 2**31 - 1
+# Beyond these, dividing fp32 logits gives NaN. They already give the likeliest token, and an even choice.
+_COLDEST, _HOTTEST = 1e-30, 1e30
 
 DeviceOption = Annotated[
     str | None,
@@ -47,6 +59,35 @@ def reporting_errors() -> Iterator[None]:
         raise  # The reader has gone, and typer ends quietly.
     except (BackendUnavailableError, OSError, ValueError) as error:
         fail(str(error))
+    except (MemoryError, OverflowError, RuntimeError, TypeError) as error:
+        if isinstance(error, MemoryError | OverflowError | torch.OutOfMemoryError) or _TOO_LARGE.search(str(error)):
+            reason = str(error).partition("\n")[0] or "out of memory"
+            fail(f"a size is too large for this machine; choose a smaller one ({reason})")
+        raise
+
+
+def finite(option: typer.CallbackParam, value: float | None) -> float | None:
+    """A callback for float options."""
+    if value is not None and not math.isfinite(value):
+        fail(f"{option.opts[0]} must be a finite number, but is {value}")
+    return value
+
+
+def sampling_options(temperature: float) -> dict[str, Any]:
+    """For transformers' `generate`."""
+    return {} if temperature < _COLDEST else {"do_sample": True, "temperature": min(temperature, _HOTTEST)}
+
+
+def check_fits(layer: Layer, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+    """The system grants several allocations that each fit, and then kills the process as it fills them."""
+    needed = (3 * layer.experts * layer.width + 2 * tokens) * layer.hidden * dtype.itemsize
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > memory:
+            fail(
+                f"{tokens} tokens through a layer of {layer} need at least {needed >> 30} GiB, but this machine has "
+                f"{memory >> 30}; choose fewer --tokens or a smaller --preset"
+            )
 
 
 def comma_separated(text: str) -> list[str]:
@@ -55,8 +96,10 @@ def comma_separated(text: str) -> list[str]:
 
 def token_counts(text: str) -> list[int]:
     parts = text.split(",")
-    if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
+    if not all(part.strip().isdecimal() and float(part) > 0 for part in parts):
         fail(f"--tokens must be positive counts with commas between, like 1,64,512, but is {text!r}")
+    if max(map(float, parts)) > _MOST_TOKENS:
+        fail(f"--tokens must be at most {_MOST_TOKENS}, but is {text}")
     return list(dict.fromkeys(map(int, parts)))
 
 

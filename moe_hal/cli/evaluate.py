@@ -1,7 +1,9 @@
 """`moe-hal evaluate`."""
 
 import gc
+import io
 from enum import Enum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +25,10 @@ _PROMPT_TOKENS = 512
 _NEW_TOKENS = 65
 # Far more than any text averages. Tokenizing all of a corpus would take many times its size in memory.
 _CHARACTERS_FOR_A_TOKEN = 64
+# Given every code page to choose from, the detector takes Windows-1252 for Korean or Czech.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# In these, every space and line end has a zero byte.
+_UNMARKED_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
 class Format(str, Enum):
@@ -35,7 +41,10 @@ class Format(str, Enum):
 
 
 def evaluate(
-    text: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A UTF-8 text file.")],
+    text: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="A text file.")],
+    encoding: Annotated[
+        str | None, typer.Option(help="The text's, as Python names it.", show_default="Unicode's or Windows-1252")
+    ] = None,
     model: ModelOption = DEFAULT_MODEL,
     formats: Annotated[
         list[Format] | None,
@@ -51,6 +60,8 @@ def evaluate(
 ) -> None:
     """Measure perplexity, expert memory and tokens/s with a model's experts in each format."""
     require_transformers("moe-hal evaluate")
+    if encoding is None and find_spec("charset_normalizer") is None:
+        fail("pass --encoding, or install what detects it with: pip install 'moe-hal[transformers]'")
     # Imported here, since transformers is optional and takes seconds to import.
     from moe_hal.integrations.transformers import expert_bytes, register
     from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
@@ -61,7 +72,7 @@ def evaluate(
     for heading in ("perplexity", "change", "MiB", "prefill tokens/s", "decode tokens/s"):
         table.add_column(heading, justify="right")
     with reporting_errors():
-        prose = _read(text)[: _CHARACTERS_FOR_A_TOKEN * tokens]
+        prose = _read(text, encoding)[: _CHARACTERS_FOR_A_TOKEN * tokens]
         backend = get_backend(device)
         register(device, quantize_activations=quantize_activations)
         config = check_model(model)
@@ -107,11 +118,24 @@ def evaluate(
     out.print(table)
 
 
-def _read(text: Path) -> str:
+def _read(text: Path, encoding: str | None) -> str:
+    """With neither a byte order mark nor Windows' line ends, so that every form of a text gives the same tokens."""
+    content = text.read_bytes()  # Once, since it may be a pipe.
+    encoding = encoding or _detect_encoding(content)
     try:
-        return text.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        fail(f"--text must be UTF-8, but {text} is not: {error}")
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read().removeprefix("\ufeff")
+    except (LookupError, UnicodeError) as error:
+        fail(f"cannot read {text} as {encoding}: {error}")
+
+
+def _detect_encoding(content: bytes) -> str:
+    from charset_normalizer import from_bytes  # It comes with the transformers extra.
+
+    candidates = _ENCODINGS + _UNMARKED_ENCODINGS if b"\0" in content else _ENCODINGS
+    found = from_bytes(content, cp_isolation=candidates, preemptive_behaviour=False).best()
+    if found is None:
+        fail("--text is not UTF-8, UTF-16, UTF-32 or Windows-1252; name its encoding with --encoding")
+    return found.encoding
 
 
 def _encode(tokenizer: Any, prose: str, limit: int) -> tuple[list[int], list[int]]:

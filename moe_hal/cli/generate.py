@@ -11,7 +11,17 @@ import torch
 import typer
 
 from moe_hal.backend.selection import Backend, get_backend
-from moe_hal.cli.common import DeviceOption, Dtype, describe, fail, out, reporting_errors, require_transformers
+from moe_hal.cli.common import (
+    DeviceOption,
+    Dtype,
+    describe,
+    fail,
+    finite,
+    out,
+    reporting_errors,
+    require_transformers,
+    sampling_options,
+)
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -45,7 +55,7 @@ def generate(
     zero_points: ZeroPointsOption = False,
     quantize_activations: QuantizeActivationsOption = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy; more samples.")] = 0.0,
+    temperature: Annotated[float, typer.Option(min=0, callback=finite, help="0 is greedy; more samples.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
     ep: Annotated[int, typer.Option(min=1, help="Under torchrun: give each of this many ranks whole experts.")] = 1,
@@ -89,7 +99,7 @@ def generate(
         if not ids:
             fail(f"the tokenizer of {model!r} gives no tokens for this prompt; check that its files are there")
         torch.manual_seed(seed)
-        sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+        sampling = sampling_options(temperature)
         streamer = TextStreamer(
             tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )

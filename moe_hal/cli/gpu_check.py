@@ -13,7 +13,7 @@ from moe_hal.backend.discovery import emulation_requested, plugins
 from moe_hal.bench.peers import installed_peers
 from moe_hal.bench.presets import DEFAULT_PRESET, parse_layer
 from moe_hal.bench.storage import usual_storage
-from moe_hal.cli.common import comma_separated, fail, reporting_errors, token_counts
+from moe_hal.cli.common import comma_separated, fail, finite, reporting_errors, token_counts
 from moe_hal.conformance import Size
 
 _TOKENS = "1,8,64,512,2048,8192"
@@ -29,7 +29,7 @@ def gpu_check(
     ] = None,
     parts: Annotated[str, typer.Option(help="Which parts to run.")] = "smoke,bench,suite",
     folder: Annotated[Path, typer.Option("--out", file_okay=False, help="For the results.")] = Path("build/gpu-check"),
-    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
+    seconds: Annotated[float | None, typer.Option(min=0, callback=finite, help="Stop after this long.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Skip the jobs that have a result in --out.")] = False,
     emulate: Annotated[bool, typer.Option("--emulate", help="Rehearse on the CPU, with a tiny layer.")] = False,
     preset: Annotated[str | None, typer.Option(help="The layer, as for bench.", show_default=DEFAULT_PRESET)] = None,
@@ -46,7 +46,8 @@ def gpu_check(
         int | None, typer.Option(min=1, help="Processes that share the card.", show_default="by cores and memory")
     ] = None,
     job_seconds: Annotated[
-        float | None, typer.Option(min=0.1, help="Take a job to hang after this long.", show_default="30 to 400")
+        float | None,
+        typer.Option(min=0.1, callback=finite, help="Take a job to hang after this long.", show_default="30 to 400"),
     ] = None,
 ) -> None:
     """Run a smoke test, the benchmark and the suite on a card, and keep each result whatever goes wrong."""

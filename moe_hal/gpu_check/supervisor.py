@@ -18,6 +18,7 @@ from moe_hal.gpu_check.worker import OUTPUT_FILE, Stage, work
 _STARTING_SECONDS = 900
 _EMULATED_JOB_SECONDS = 900
 _DYING_SECONDS = 5
+_LONGEST_WAIT = 3600  # The system call takes no more than 24 days.
 _OUTCOMES_THAT_END_A_WORKER = ("faulted", "crashed", "timed out")
 
 # Workers are forked from a process that has imported torch, and has done nothing else with it.
@@ -91,7 +92,7 @@ class Supervisor:
 
     def _attend(self, deadline: float) -> None:
         soonest = min(deadline, *(worker.due for worker in self._workers))
-        wait([worker.connection for worker in self._workers], max(soonest - time.monotonic(), 0))
+        wait([worker.connection for worker in self._workers], min(max(soonest - time.monotonic(), 0), _LONGEST_WAIT))
         for worker in list(self._workers):
             if worker.connection.poll():
                 self._handle(worker, *worker.receive())

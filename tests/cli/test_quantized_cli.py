@@ -133,7 +133,7 @@ def test_perplexity_weighs_every_predicted_token_alike(saved, opening, windows):
     assert perplexity(model, list(range(7)), 4, opening) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"", "nothing to predict"), (b"\xff\xfe", "must be UTF-8")])
+@pytest.mark.parametrize(("content", "message"), [(b"", "nothing to predict"), (b"\x81\x8d\x90", "--encoding")])
 def test_evaluate_refuses_a_text_that_it_cannot_score(saved, content, message):
     (saved[0] / "bad.txt").write_bytes(content)
     result = evaluate(saved[0], text="bad.txt")
