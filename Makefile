@@ -45,4 +45,4 @@ format: setup
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-include backends/*/*.mk
+include backends/*/*.mk tests/integrations/vllm/environment/vllm.mk
