@@ -59,6 +59,8 @@ class Op:
         declared = self.torch_op._schema.arguments
         self._names = [argument.name for argument in declared]
         self._defaults = tuple(argument.default_value for argument in declared)
+        # A model passes one input to weights of many sizes, whose plans would otherwise be tried in turn.
+        self._weight = self._names.index("weight") if "weight_format" in self._names else 0
         self._lists = [place for place, argument in enumerate(declared) if "List" in str(argument.type)]
         self._tensors = [place for place, argument in enumerate(declared) if "Tensor" in str(argument.type)]
         self._options = picker([place for place in range(len(declared)) if place not in self._tensors])
@@ -118,6 +120,7 @@ class Op:
             key = (
                 self._options(arguments),
                 arguments[0].numel(),
+                self._weight and arguments[self._weight].numel(),
                 get_num_threads(),
                 emulation_setting(),
                 selection.generation,

@@ -1,9 +1,10 @@
 """Runs the experts of transformers' models: call `register()`, then pass `experts_implementation="moe_hal"`."""
 
-# Importing these two is what lets transformers load and save quantised experts.
-from moe_hal.integrations.transformers import overrides, quantizer  # noqa: F401
+# Importing these is what lets transformers load and save quantised experts, and decode our models more quickly.
+from moe_hal.integrations.transformers import attention, growing_cache, overrides, quantizer  # noqa: F401
 from moe_hal.integrations.transformers.checkpoints import load_quantized
+from moe_hal.integrations.transformers.compiled_decoding import compile_decoding
 from moe_hal.integrations.transformers.experts import register
 from moe_hal.integrations.transformers.quantize_model import expert_bytes, quantize_experts
 
-__all__ = ["expert_bytes", "load_quantized", "quantize_experts", "register"]
+__all__ = ["compile_decoding", "expert_bytes", "load_quantized", "quantize_experts", "register"]

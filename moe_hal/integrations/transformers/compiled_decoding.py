@@ -1,0 +1,95 @@
+"""Has `generate` run each decoding step as one Inductor program, over a static cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import wrapt
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+from transformers import CompileConfig, GenerationMixin, PreTrainedModel, StaticCache
+
+from moe_hal.integrations.transformers.trimmed_cache import mark_lengths, trim_layers
+from moe_hal.ops.checks import check_count
+
+# A program serves one size of cache, so sizes are rounded up to a power of two, and to at least this.
+_LEAST_CAPACITY = 2048
+# These would check each tensor between two kernels, on every step.
+_CPU_OPTIONS = {"size_asserts": False, "alignment_asserts": False}
+
+
+@dataclass
+class _DecodingConfig(CompileConfig):
+    _compile_all_devices = True  # type: ignore[assignment]
+
+
+def compile_decoding(
+    model: Any, *, max_length: int = _LEAST_CAPACITY, batch_size: int = 1, progress: bool = True
+) -> dict[str, Any]:
+    """Compiles the model's decoding step now, and gives the options with which `model.generate` uses it.
+
+    A longer text, another batch size, or a change into or out of inference mode is compiled for when it comes.
+
+    Args:
+        max_length: Of a prompt and its answer together.
+        progress: Show it on stderr.
+
+    Raises:
+        ValueError: transformers has no static cache for this model, or cannot compile it where it is.
+    """
+    max_length, batch_size = check_count("max_length", max_length), check_count("batch_size", batch_size)
+    config: Any = _DecodingConfig()
+    if model.device.type == "cpu":
+        config.mode, config.options = None, {name: value for name, value in _CPU_OPTIONS.items() if _is_option(name)}
+    options = {"cache_implementation": "static", "max_cache_len": max_length, "compile_config": config}
+    ids = torch.zeros(batch_size, 2, dtype=torch.long, device=model.device)
+    one_step = {"min_new_tokens": 2, "max_new_tokens": 2, "do_sample": False, "num_beams": 1}
+    console = Console(stderr=True, quiet=not progress)
+    console.print("Compiling the decoding step. Later runs reuse most of this work.")
+    with Progress(SpinnerColumn(), TimeElapsedColumn(), console=console, transient=True) as display:
+        display.add_task("", total=None)
+        model.generate(ids, attention_mask=torch.ones_like(ids), **one_step, **options)
+    return options
+
+
+def _is_option(name: str) -> bool:
+    return name in torch._inductor.list_options()
+
+
+@wrapt.patch_function_wrapper(GenerationMixin, "_prepare_cache_for_generation")
+def _prepare_cache(original: Callable[..., Any], model: Any, arguments: Any, options: Any) -> Any:
+    generation_config, model_kwargs = arguments[:2]
+    if not isinstance(generation_config.compile_config, _DecodingConfig):
+        return original(*arguments, **options)
+    longest = max(generation_config.max_length, generation_config.max_cache_len or 0, _LEAST_CAPACITY)
+    generation_config.max_cache_len = 1 << (longest - 1).bit_length()
+    result = original(*arguments, **options)
+    if not model._valid_auto_compile_criteria(model_kwargs, generation_config):
+        raise ValueError(
+            f"cannot compile {type(model).__name__}'s decoding: transformers has no static cache for it, its cache is "
+            "turned off, or it is offloaded"
+        )
+    for cache in model_kwargs.values():
+        if isinstance(cache, StaticCache) and model.device.type == "cpu":
+            trim_layers(cache, generation_config.max_cache_len)
+    return result
+
+
+@wrapt.patch_function_wrapper(PreTrainedModel, "get_compiled_call")
+def _get_compiled_call(original: Callable[..., Any], model: Any, arguments: Any, options: Any) -> Any:
+    config = arguments[0] if arguments else options.get("compile_config")
+    if not isinstance(config, _DecodingConfig):
+        return original(*arguments, **options)
+    # Dynamo keeps its programs by itself. transformers would keep this on the model, where copies would share it.
+    compiled = torch.compile(_step, **config.to_dict())
+
+    def step(**inputs: Any) -> Any:
+        mark_lengths(inputs)
+        return compiled(model, inputs)
+
+    return step
+
+
+def _step(model: Any, inputs: dict[str, Any]) -> Any:
+    return model(**inputs)
