@@ -8,6 +8,7 @@ import torch
 
 from moe_hal.backend.discovery import plugins
 from moe_hal.backend.selection import forget_choices
+from moe_hal.layers.linear import Linear
 
 # Tests read what commands print, whatever terminal they were started from.
 os.environ["COLUMNS"] = "80"
@@ -34,6 +35,7 @@ def _leaves_nothing_behind():
     # `register` has no inverse, and commands call it too.
     if moe := sys.modules.get("transformers.integrations.moe"):
         moe.ExpertsInterface._global_mapping.pop("moe_hal", None)
+    Linear.backend, Linear.quantize_activations = None, False
     assert process_settings() == before
 
 

@@ -17,8 +17,13 @@ from moe_hal.cli.generate import (
     GroupSizeOption,
     ModelOption,
     QuantizeActivationsOption,
+    QuantizeDenseOption,
+    QuantizeTiedOption,
     ZeroPointsOption,
+    dense_recipe,
     describe_activations,
+    describe_sizes,
+    quantized_only,
 )
 
 _PROMPT_TOKENS = 512
@@ -52,6 +57,8 @@ def evaluate(
     ] = None,
     group_size: GroupSizeOption = None,
     zero_points: ZeroPointsOption = False,
+    quantize_dense: QuantizeDenseOption = None,
+    quantize_tied: QuantizeTiedOption = False,
     quantize_activations: QuantizeActivationsOption = False,
     tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score, from its start.")] = 8192,
     context: Annotated[int, typer.Option(min=4, help="The length of each window of it.")] = 2048,
@@ -59,16 +66,17 @@ def evaluate(
     dtype: Annotated[Dtype | None, typer.Option(help="Left out, the checkpoint's own.")] = None,
 ) -> None:
     """Measure perplexity, expert memory and tokens/s with a model's experts in each format."""
+    dense = dense_recipe(quantize_dense, quantize_tied)
     require_transformers("moe-hal evaluate")
     if encoding is None and find_spec("charset_normalizer") is None:
         fail("pass --encoding, or install what detects it with: pip install 'moe-hal[transformers]'")
     # Imported here, since transformers is optional and takes seconds to import.
-    from moe_hal.integrations.transformers import expert_bytes, register
+    from moe_hal.integrations.transformers import dense_bytes, expert_bytes, register
     from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
     from moe_hal.integrations.transformers.command_line import check_model, load_model
     from moe_hal.integrations.transformers.perplexity import perplexity
 
-    table = Table("experts", box=None, pad_edge=False)
+    table = Table("experts + dense" if dense else "experts", box=None, pad_edge=False)
     for heading in ("perplexity", "change", "MiB", "prefill tokens/s", "decode tokens/s"):
         table.add_column(heading, justify="right")
     with reporting_errors():
@@ -82,7 +90,7 @@ def evaluate(
             fail("--group-size applies to int8 and int4 alone; add --format int4")
         if zero_points and Format.int4 not in formats:
             fail("--zero-points applies to int4 alone; add --format int4")
-        if quantize_activations and set(formats) == {Format.original} and not quantization_settings(config):
+        if quantize_activations and set(formats) == {Format.original} and not (dense or quantization_settings(config)):
             fail("--quantize-activations applies to quantised experts; add --format int4")
         options: dict[Format, dict[str, Any]] = {
             Format.int8: {"group_size": group_size},
@@ -93,26 +101,34 @@ def evaluate(
             for each in Format
             if each in formats
         ]
-        check_model(model, [recipe for recipe in recipes if recipe])
+        check_model(model, [recipe for recipe in recipes if recipe], dense)
+        # The model as it is stored comes first, since the others are compared with it.
+        runs: list[tuple[Any, dict[str, Any]]] = [(None, {})] if dense and None in recipes else []
+        runs += [(recipe, dense) for recipe in recipes]
         context = min(context, getattr(config.get_text_config(), "max_position_embeddings", None) or context)
 
         baseline = None
         measured: dict[str, int] = {}
-        for recipe in recipes:
-            network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, backend.device, recipe)
+        dense_sizes: list[str] = []
+        for recipe, dense_options in runs:
+            float_type = dtype.torch_dtype if dtype else None
+            network, tokenizer = load_model(model, float_type, backend.device, recipe, dense=dense_options)
             opening, ids = _encode(tokenizer, prose, tokens)
             score = perplexity(network, ids, context, opening)
             change = "" if baseline is None else f"{score / baseline - 1:+.2%}"
-            baseline = score if recipe is None else baseline
-            sizes = expert_bytes(network)
-            measured |= sizes
+            baseline = score if recipe is None and not dense_options else baseline
+            sizes, others = expert_bytes(network), dense_bytes(network)
+            measured |= sizes | quantized_only(others)
+            dense_sizes.append(describe_sizes(others))
+            label = " and ".join(sizes) + (f" + {dense_options['format']}" if dense_options else "")
             rates = _rates(network, (opening + ids)[: min(_PROMPT_TOKENS, context // 2)])
-            table.add_row(" and ".join(sizes), f"{score:.3f}", change, f"{sum(sizes.values()) / 2**20:.1f}", *rates)
+            table.add_row(label, f"{score:.3f}", change, f"{sum(sizes.values()) / 2**20:.1f}", *rates)
             del network
             gc.collect()  # A model has cycles, and two may not fit.
 
     out.print(f"{model}: {len(ids)} tokens of {text.name}, in windows of {context}", soft_wrap=True)
     out.print(f"backend: {describe(backend)}", soft_wrap=True)
+    out.print(f"dense:   {', then '.join(dict.fromkeys(dense_sizes))}", soft_wrap=True)
     if quantize_activations:
         out.print(describe_activations(backend, measured))
     out.print(table)

@@ -32,7 +32,7 @@ GroupSizeOption = Annotated[
 ]
 ZeroPointsOption = Annotated[bool, typer.Option("--zero-points", help="Give each int4 group a zero point.")]
 QuantizeActivationsOption = Annotated[
-    bool, typer.Option("--quantize-activations", help="Let the backend round quantised experts' inputs to 8 bits.")
+    bool, typer.Option("--quantize-activations", help="Let the backend round quantised weights' inputs to 8 bits.")
 ]
 
 
@@ -44,6 +44,14 @@ class Quantization(str, Enum):
     nvfp4 = "nvfp4"
 
 
+QuantizeDenseOption = Annotated[
+    Quantization | None, typer.Option(help="Quantise the attention projections, shared experts, dense blocks and head.")
+]
+QuantizeTiedOption = Annotated[
+    bool, typer.Option("--quantize-tied", help="With --quantize-dense, round a head and its tied embedding too.")
+]
+
+
 def generate(
     prompt: Annotated[str, typer.Option(help="What to ask.")],
     model: ModelOption = DEFAULT_MODEL,
@@ -53,6 +61,8 @@ def generate(
     quantize: Annotated[Quantization | None, typer.Option(help="Quantise the experts after loading.")] = None,
     group_size: GroupSizeOption = None,
     zero_points: ZeroPointsOption = False,
+    quantize_dense: QuantizeDenseOption = None,
+    quantize_tied: QuantizeTiedOption = False,
     quantize_activations: QuantizeActivationsOption = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, callback=finite, help="0 is greedy; more samples.")] = 0.0,
@@ -71,7 +81,7 @@ def generate(
     if quantize is None and (group_size is not None or zero_points):
         fail("--group-size and --zero-points need --quantize")
     recipe = {"format": quantize.value, "group_size": group_size, "zero_points": zero_points} if quantize else None
-    split = _split(ep, tp)
+    dense, split = dense_recipe(quantize_dense, quantize_tied), _split(ep, tp)
     if adapter is not None and split is not None:
         fail("--adapter runs in one process; merge it into the model to use --ep or --tp")
     require_transformers("moe-hal generate")
@@ -80,7 +90,7 @@ def generate(
     # Imported here, since transformers is optional and takes seconds to import.
     from transformers import TextStreamer
 
-    from moe_hal.integrations.transformers import expert_bytes, register
+    from moe_hal.integrations.transformers import dense_bytes, expert_bytes, register
     from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
     from moe_hal.integrations.transformers.command_line import check_adapter, check_model, load_adapter, load_model
     from moe_hal.integrations.transformers.generation import timed_generate
@@ -88,11 +98,11 @@ def generate(
     with reporting_errors(), _joined(device, split) as place:
         backend = get_backend(device)
         register(device, quantize_activations=quantize_activations)
-        if quantize_activations and not recipe and not quantization_settings(check_model(model)):
+        if quantize_activations and not (recipe or dense) and not quantization_settings(check_model(model)):
             fail("--quantize-activations applies to quantised experts; add --quantize int4")
         if adapter is not None:
             check_adapter(adapter)
-        network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, place, recipe, split)
+        network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, place, recipe, split, dense)
         if adapter is not None:
             load_adapter(network, adapter)
         ids = _encode(tokenizer, prompt, chat)
@@ -115,15 +125,31 @@ def generate(
     out.print(f"prefill: {result.prompt_length} tokens, {result.prefill_rate:.1f} tokens/s")
     if result.decode_rate is not None:
         out.print(f"decode:  {len(result.tokens) - 1} tokens, {result.decode_rate:.1f} tokens/s")
-    sizes = (f"{kind}, {size / 2**20:.1f} MiB" for kind, size in expert_bytes(network).items())
-    out.print(f"experts: {'; '.join(sizes)}{f' on the first of {ep * tp} ranks' if split else ''}")
+    experts, others = expert_bytes(network), dense_bytes(network)
+    out.print(f"experts: {describe_sizes(experts)}{f' on the first of {ep * tp} ranks' if split else ''}")
+    out.print(f"dense:   {describe_sizes(others)}")
     if quantize_activations:
-        out.print(describe_activations(backend, expert_bytes(network)))
+        out.print(describe_activations(backend, experts | quantized_only(others)))
     out.print(f"backend: {describe(backend)}, {str(network.dtype).removeprefix('torch.')}", soft_wrap=True)
 
 
+def dense_recipe(format: Quantization | None, tied: bool) -> dict[str, Any]:
+    """The arguments of `replace_linears` for `--quantize-dense` and `--quantize-tied`."""
+    if tied and format is None:
+        fail("--quantize-tied needs --quantize-dense")
+    return {"format": format.value, "tied": tied} if format else {}
+
+
+def quantized_only(sizes: dict[str, int]) -> dict[str, int]:
+    return {kind: size for kind, size in sizes.items() if kind in Quantization.__members__}
+
+
+def describe_sizes(sizes: dict[str, int]) -> str:
+    return "; ".join(f"{kind}, {size / 2**20:.1f} MiB" for kind, size in sizes.items())
+
+
 def describe_activations(backend: Backend, formats: Collection[str]) -> str:
-    """What the backend made of `--quantize-activations` with experts in these formats."""
+    """What the backend made of `--quantize-activations` with weights in these formats."""
     rounded = [format for format in formats if format in backend.kernels.quantizes_activations]
     kinds = {"8 bits": rounded, "floats": [format for format in formats if format not in rounded]}
     return "activations: " + "; ".join(f"{kind} with {', '.join(names)}" for kind, names in kinds.items() if names)

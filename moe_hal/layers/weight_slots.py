@@ -1,4 +1,4 @@
-"""Changes the form of expert weights, in moe_hal's layers and in other libraries' modules: all of them, or none."""
+"""Changes the form of weights, in moe_hal's layers and in other libraries' modules: all of them, or none."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ class WeightSlot:
 
     # For a weight that is divided among ranks, and whose module knows how to replace it.
     takes_subclasses: ClassVar[bool] = False
+    stored_type: ClassVar[type[StoredWeight]] = StoredWeight
 
     @property
     def held(self) -> Any:
@@ -65,6 +66,19 @@ class WeightSlot:
     def as_held(self, values: Tensor) -> Tensor:
         """[E, out, in] floats, laid out as the module's parameter is."""
         return values
+
+    def floats(self) -> Tensor:
+        """The unquantised weight as [E, out, in]."""
+        weight: Tensor = self.held
+        return weight
+
+    def hold(self, weight: nn.Parameter | StoredWeight) -> None:
+        """Swaps it unchecked. `replace_weights` also sees to optimisers and DDP."""
+        replace_weight(self.module, self.name, weight)
+
+    def hold_blank(self, size: int, dtype: torch.dtype) -> None:
+        """Stands a flat parameter with no values in its place, for transformers to measure or to load into."""
+        self.hold(nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), requires_grad=dtype.is_floating_point))
 
 
 def check_replaceable(slot: WeightSlot, label: str) -> None:
@@ -111,7 +125,7 @@ def replace_weights(weights: Mapping[tuple[_Slot, ...], AnyWeight]) -> None:
             retire(slot.module, slot.name)
     for slots, successor in successors.items():
         for slot in slots:
-            replace_weight(slot.module, slot.name, successor)
+            slot.hold(successor)
             if isinstance(successor, StoredWeight):
                 vars(slot.module)[f"_{slot.name}_times_quantized"] = slot.times_quantized + 1
 
@@ -123,5 +137,5 @@ def _trains(weight: Tensor | StoredWeight) -> bool:
 def _successor(slot: WeightSlot, weight: AnyWeight) -> nn.Parameter | StoredWeight:
     trainable = slot.held.trainable if slot.is_quantized else slot.held.requires_grad
     if isinstance(weight, QuantizedWeight):
-        return StoredWeight(weight, slot.float_type, trainable)
+        return slot.stored_type(weight, slot.float_type, trainable)
     return nn.Parameter(slot.as_held(weight), trainable)

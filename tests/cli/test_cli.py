@@ -129,15 +129,14 @@ def test_generate_prints_eagers_greedy_answer_and_the_speeds(checkpoint, options
     result = generate(checkpoint, *options, prompt="[/b] {{ 1 }} é")
     assert result.exit_code == 0
     speeds = rf"prefill: {ids.shape[1]} tokens, [\d.]+ tokens/s\ndecode:  7 tokens, [\d.]+ tokens/s"
-    assert re.fullmatch(
-        rf"{re.escape(answer)}\n\n{speeds}\nexperts: float32, .* MiB\nbackend: reference.*float32\n", result.stdout
-    )
+    sizes = r"experts: float32, .* MiB\ndense:   float32, .* MiB"
+    assert re.fullmatch(rf"{re.escape(answer)}\n\n{speeds}\n{sizes}\nbackend: reference.*float32\n", result.stdout)
 
 
 def test_generate_with_no_template_one_token_and_another_type(tmp_path):
     save_tiny_model(tmp_path, "gpt_oss")
     text = generate(tmp_path, "--dtype", "bf16", "--max-new-tokens", 1).stdout
-    assert re.search(r"prefill: 5 tokens.*\nexperts: bfloat16.*\nbackend: .*bfloat16\n$", text)
+    assert re.search(r"prefill: 5 tokens.*\nexperts: bfloat16.*\ndense: +bfloat16.*\nbackend: .*bfloat16\n$", text)
 
 
 def test_generate_is_greedy_unless_asked_to_sample(tmp_path):

@@ -161,3 +161,19 @@ def test_generate_takes_an_adapter(saved, tmp_path):
         result = generate(saved[0], "--adapter", tmp_path / name)
         assert result.exit_code == 1
         assert message in result.stderr
+
+
+def test_the_commands_quantize_dense_layers(tmp_path):
+    (tmp_path / "prose.txt").write_text(PROSE)
+    save_tiny_model(tmp_path, "granite", hidden_size=64, tie_word_embeddings=True)
+    assert "dense:   int8, 0.0 MiB; float32, 0.1 MiB\n" in generate(tmp_path, "--quantize-dense", "int8").stdout
+    assert "dense:   int8, 0.0 MiB\n" in generate(tmp_path, "--quantize-dense", "int8", "--quantize-tied").stdout
+    assert "--quantize-tied needs --quantize-dense" in generate(tmp_path, "--quantize-tied").stderr
+    with mock.patch.object(command, "_NEW_TOKENS", 3):
+        lines = evaluate(
+            tmp_path, "--format", "original", "--quantize-dense", "int4", "--tokens", 32
+        ).stdout.splitlines()
+    stored, rounded = (line.split() for line in lines[-2:])
+    assert rounded[:3] == ["float32", "+", "int4"]
+    assert float(rounded[4][:-1]) == pytest.approx(100 * (float(rounded[3]) / float(stored[1]) - 1), abs=0.01)
+    assert rounded[3] != stored[1]

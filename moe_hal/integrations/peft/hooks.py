@@ -12,12 +12,13 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor, nn
 
-from moe_hal.integrations.peft import merging, saved_modules
+from moe_hal.integrations.peft import dense, merging, saved_modules
 from moe_hal.integrations.peft.factors import as_lora, joined
 from moe_hal.integrations.peft.loading import check_fits
 from moe_hal.integrations.peft.stand_ins import needs_stand_in, stand_in, standing_in
 from moe_hal.integrations.peft.targets import ARGUMENTS, is_sharded, takes_lora
 from moe_hal.layers.expert_weights import ExpertWeights
+from moe_hal.layers.linear import DenseMatrix
 from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import WeightSlot
 from moe_hal.weights.lora import Lora
@@ -39,6 +40,9 @@ def install(peft: Any) -> None:
     model._remap_adapter_state_dict_for_load = classmethod(_extended(remap, _remap_for_load))
     for name, extension in (("forward", _forward), ("get_param", _get_param), ("merge", _merge), ("unmerge", _unmerge)):
         _extend(peft.tuners.lora.ParamWrapper, name, extension)
+    _extend(peft.tuners.lora.Linear, "merge", _merge)
+    _extend(peft.tuners.lora.Linear, "unmerge", _unmerge)
+    _extend(peft.tuners.lora.LoraLayer, "resolve_lora_variant", _resolve_variant)
     _extend(peft.utils.ModulesToSaveWrapper, "update", _copy_to_save)
     _extend(peft.utils.ModulesToSaveWrapper, "unload_and_optionally_merge_module", _unload_copy)
     for module in (peft, peft.utils, peft.utils.save_and_load, peft.peft_model):  # Each has imported it by name.
@@ -86,7 +90,14 @@ def _inject_in_old_peft(
 
 def _copy_to_save(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> None:
     original(wrapper, *arguments, **options)
+    dense.dequantize_copy(wrapper.modules_to_save)
     saved_modules.mark(wrapper.modules_to_save, True)
+
+
+def _resolve_variant(original: Method, layer: Any, *arguments: Any, **options: Any) -> Any:
+    if getattr(options.get("config"), "use_dora", False) and DenseMatrix(_innermost(layer)).is_quantized:
+        raise ValueError("DoRA needs its layer's floats, but this one is quantised; use LoRA, or dequantize() first")
+    return original(layer, *arguments, **options)
 
 
 def _unload_copy(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -148,6 +159,7 @@ def _check_merge_allowed(original: Method, tuner: Any) -> None:
     for module in tuner.model.modules():
         if "parameter_name" in vars(module):
             _check_whole(module)
+    dense.check_mergeable(tuner.model)
     original(tuner)
 
 
@@ -160,18 +172,20 @@ def _merge(original: Method, wrapper: Any, safe_merge: bool = False, adapter_nam
     from peft.tuners.tuners_utils import check_adapters_to_merge
 
     _check_whole(wrapper)
-    slot = WeightSlot(_innermost(wrapper), wrapper.parameter_name)
+    slot = _slot_of(wrapper)
     earlier = _merge_of(wrapper) if wrapper.merged else merging.Merge(slot.times_quantized)
     if not slot.is_quantized:
         original(wrapper, safe_merge, adapter_names)
         vars(wrapper)[_MERGE] = earlier
     elif names := [name for name in check_adapters_to_merge(wrapper, adapter_names) if name in wrapper.lora_A]:
+        if isinstance(slot, DenseMatrix):
+            dense.check_layer_mergeable(wrapper, "this layer")
         vars(wrapper)[_MERGE] = merging.merge(slot, joined(_loras(wrapper, names)), earlier if wrapper.merged else None)
         wrapper.merged_adapters.extend(names)
 
 
 def _unmerge(original: Method, wrapper: Any) -> None:
-    slot = WeightSlot(_innermost(wrapper), wrapper.parameter_name)
+    slot = _slot_of(wrapper)
     if wrapper.merged:
         _check_whole(wrapper)
         merging.check_reversible(slot, _merge_of(wrapper))
@@ -180,6 +194,11 @@ def _unmerge(original: Method, wrapper: Any) -> None:
         wrapper.merged_adapters.clear()
     else:
         original(wrapper)
+
+
+def _slot_of(wrapper: Any) -> WeightSlot:
+    module, name = _innermost(wrapper), vars(wrapper).get("parameter_name")
+    return DenseMatrix(module) if name is None else WeightSlot(module, name)
 
 
 def _merge_of(wrapper: Any) -> merging.Merge:
@@ -196,7 +215,8 @@ def _innermost(module: Any) -> Any:
 
 
 def _loras(wrapper: Any, names: list[str]) -> list[Lora]:
-    a, b, experts = wrapper._modules["lora_A"]._modules, wrapper._modules["lora_B"]._modules, wrapper.num_experts
+    a, b = wrapper._modules["lora_A"]._modules, wrapper._modules["lora_B"]._modules
+    experts = getattr(wrapper, "num_experts", 1)
     return [
         as_lora(member(a[n], "weight"), member(b[n], "weight"), wrapper.scaling[n], experts) for n in names if n in a
     ]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from moe_hal.layers.linear import DenseMatrix
 from moe_hal.layers.weight_slots import WeightSlot, check_replaceable, replace_weights
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.lora import Lora
@@ -30,9 +31,10 @@ def merge(slot: WeightSlot, lora: Lora, earlier: Merge | None) -> Merge:
     """Rounds the sum to the weight's own format and groups. `earlier` is a merge that has not been undone."""
     check_replaceable(slot, slot.name)
     weight = slot.held.unwrap()
+    kind = "dense layers" if isinstance(slot, DenseMatrix) else "experts"
     warnings.warn(
-        f"merging an adapter into experts in {weight.format} rounds them again, which can lose most of a small update; "
-        "leave it unmerged, which is exact, or dequantize the experts first",
+        f"merging an adapter into {kind} in {weight.format} rounds them again, which can lose most of a small update; "
+        f"leave it unmerged, which is exact, or dequantize the {kind} first",
         stacklevel=1,
     )
     before = weight if earlier is None else earlier.before if _is_reversible(slot, earlier) else None

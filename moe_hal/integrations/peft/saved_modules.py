@@ -13,11 +13,11 @@ from moe_hal.weights.stored_form import DESCRIBED_TENSORS
 
 
 def check_saved_modules_train(model: nn.Module, config: Any) -> None:
-    """PEFT would copy the codes, and train everything but them."""
+    """PEFT would copy the codes, and train everything but them. A dense layer's copy gets floats instead."""
     names = () if config.inference_mode else getattr(config, "modules_to_save", None) or ()
     endings = tuple(f".{name}" for name in names)
     for path, module in model.named_modules():
-        if f".{path}".endswith(endings) and any(isinstance(part, StoredWeight) for part in module.modules()):
+        if f".{path}".endswith(endings) and any(type(part) is StoredWeight for part in module.modules()):
             raise ValueError(
                 f"modules_to_save would train {path} in full, but its experts are quantised; dequantize them, or adapt "
                 "them with target_parameters"

@@ -5,6 +5,15 @@ from moe_hal.integrations.transformers import attention, growing_cache, override
 from moe_hal.integrations.transformers.checkpoints import load_quantized
 from moe_hal.integrations.transformers.compiled_decoding import compile_decoding
 from moe_hal.integrations.transformers.experts import register
+from moe_hal.integrations.transformers.linears import dense_bytes, replace_linears
 from moe_hal.integrations.transformers.quantize_model import expert_bytes, quantize_experts
 
-__all__ = ["compile_decoding", "expert_bytes", "load_quantized", "quantize_experts", "register"]
+__all__ = [
+    "compile_decoding",
+    "dense_bytes",
+    "expert_bytes",
+    "load_quantized",
+    "quantize_experts",
+    "register",
+    "replace_linears",
+]

@@ -13,14 +13,21 @@ from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIG
 
 from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles, quantization_settings
 from moe_hal.integrations.transformers.checkpoints import load_quantized, load_whole, skeleton_of
+from moe_hal.integrations.transformers.dense_plan import plan_dense
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
+from moe_hal.integrations.transformers.linears import replace_linears
 from moe_hal.integrations.transformers.quantize_model import check_recipe, quantize_experts
 
 Recipe = dict[str, Any]
 
 
 def load_model(
-    name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None = None, split: str | None = None
+    name: str,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    recipe: Recipe | None = None,
+    split: str | None = None,
+    dense: Recipe | None = None,
 ) -> tuple[Any, Any]:
     """A model whose experts run on moe_hal, and its tokenizer. Call `register` first.
 
@@ -29,12 +36,13 @@ def load_model(
         dtype: None keeps the checkpoint's.
         recipe: The arguments of `quantize_experts`, which runs before the model moves to `device`.
         split: How all the ranks of the default process group divide the experts, as for `AllReduce`.
+        dense: The arguments of `replace_linears`, so `{}` for floats. None leaves those layers to torch.
 
     Raises:
         ValueError: The model cannot be found or read, or has no experts that moe_hal can serve. All that can be known
             without the weights is checked before they are fetched.
     """
-    config = check_model(name, [recipe] if recipe else [])
+    config = check_model(name, [recipe] if recipe else [], dense)
     name = _resolve(name)
     with _explaining(f"cannot load the tokenizer of {name!r}"):
         tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
@@ -43,18 +51,20 @@ def load_model(
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     with _explaining(f"cannot load the weights of {name!r}"):
         if split is not None:
-            return _load_share(name, dtype, device, recipe, split).to(device), tokenizer
-        if quantization_settings(config):
+            model = _load_share(name, dtype, device, recipe, split)
+        elif quantization_settings(config):
             model = load_quantized(name, dtype=dtype)
         else:
             options = {"config": config, "dtype": dtype or "auto", "experts_implementation": IMPLEMENTATION}
             model = load_whole(AutoModelForCausalLM, name, **options)
-    if recipe:
+    if recipe and split is None:
         quantize_experts(model, **recipe, low_memory=True)
+    if dense is not None:
+        replace_linears(model, **dense, low_memory=True)
     return model.to(device), tokenizer
 
 
-def check_model(name: str, recipes: Sequence[Recipe] = ()) -> Any:
+def check_model(name: str, recipes: Sequence[Recipe] = (), dense: Recipe | None = None) -> Any:
     """The model's config, if that shows no reason why it could not be loaded, and quantised by each recipe."""
     name = _resolve(name)
     with _explaining(f"cannot load model {name!r}"):
@@ -69,6 +79,8 @@ def check_model(name: str, recipes: Sequence[Recipe] = ()) -> Any:
         raise ValueError(f"model {name!r} is quantised already, and rounding it again would add error; run it as it is")
     for recipe in recipes:
         check_recipe(skeleton, **recipe)
+    if dense:
+        plan_dense(skeleton, **dense)
     return config
 
 

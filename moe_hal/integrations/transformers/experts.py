@@ -10,6 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 from moe_hal.backend.selection import Device, get_backend
 from moe_hal.integrations.transformers.activations import fusable_activation
 from moe_hal.integrations.transformers.weights import read_weights
+from moe_hal.layers.linear import Linear
 from moe_hal.ops.checks import autocasting, check_flag
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
@@ -21,9 +22,11 @@ IMPLEMENTATION = "moe_hal"
 def register(device: Device = None, *, quantize_activations: bool = False) -> None:
     """Makes `"moe_hal"` a valid `experts_implementation`. The last call's options hold for every model using it.
 
+    They also hold for the layers of `replace_linears` that have none of their own.
+
     Args:
         device: The backend. Left out, it follows each model's tensors.
-        quantize_activations: As for `fused_experts`. Experts that are not quantised ignore it.
+        quantize_activations: As for `fused_experts`. Weights that are not quantised ignore it.
 
     Raises:
         ValueError: No backend has that name.
@@ -34,6 +37,7 @@ def register(device: Device = None, *, quantize_activations: bool = False) -> No
         get_backend(device)  # Better to fail now than after a model has loaded.
     forward = partial(experts_forward, device=device, quantize_activations=quantize_activations)
     ExpertsInterface.register(IMPLEMENTATION, forward)
+    Linear.backend, Linear.quantize_activations = device, quantize_activations
 
 
 def ensure_registered() -> None:

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_hal.integrations.transformers.dense_layers import dense_matrices, has_quantized_dense
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
 from moe_hal.layers.weight_loading import saved_path
 from moe_hal.layers.weight_slots import WeightSlot, replace_weights
 from moe_hal.weights.formats import QuantizedWeight
-from moe_hal.weights.stored import replace_weight
 
 MATRIX_NAMES = ("gate_up_proj", "up_proj", "down_proj")
+# The last step in the key of any weight that may be stored as codes.
+WEIGHT_NAMES = (*MATRIX_NAMES, "weight")
 
 
 class ExpertMatrix(WeightSlot):
@@ -44,11 +46,6 @@ class ExpertMatrix(WeightSlot):
         replace_weights({(self,): weight.to(self.held.device)})
         pin_implementation([self.module])
 
-    def hold_blank(self, size: int, dtype: torch.dtype) -> None:
-        """Stands a flat parameter with no values in its place, for transformers to measure or to load into."""
-        blank = torch.empty(size, dtype=dtype, device="meta")
-        replace_weight(self.module, self.name, nn.Parameter(blank, requires_grad=dtype.is_floating_point))
-
     def _turned(self, shape: torch.Size) -> torch.Size:
         return torch.Size((shape[0], shape[2], shape[1])) if self.module.is_transposed else shape
 
@@ -68,9 +65,18 @@ def has_quantized_experts(model: nn.Module) -> bool:
     return any(matrix.is_quantized for matrix in expert_matrices(model).values())
 
 
+def all_matrices(model: nn.Module) -> dict[str, WeightSlot]:
+    """The experts' weights, and the dense ones that are codes or could be."""
+    return {**expert_matrices(model), **dense_matrices(model)}
+
+
+def has_quantized_weights(model: nn.Module) -> bool:
+    return has_quantized_experts(model) or has_quantized_dense(model)
+
+
 def has_quantized_entries(keys: Iterable[str]) -> bool:
-    """Whether a `state_dict` with these keys holds quantised experts."""
-    endings = tuple(f"{name}.layout" for name in MATRIX_NAMES)
+    """Whether a `state_dict` with these keys holds quantised weights."""
+    endings = tuple(f"{name}.layout" for name in WEIGHT_NAMES)
     return any(key.endswith(endings) for key in keys)
 
 

@@ -1,4 +1,4 @@
-"""Keeps a model's config in step with the form of its experts."""
+"""Keeps a model's config in step with the form of its weights."""
 
 import copy
 from typing import Any
@@ -8,7 +8,12 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
-from moe_hal.integrations.transformers.matrices import PinnedConfig, has_quantized_experts, pin_implementation
+from moe_hal.integrations.transformers.matrices import (
+    PinnedConfig,
+    has_quantized_experts,
+    has_quantized_weights,
+    pin_implementation,
+)
 
 QUANT_METHOD = "moe_hal"
 
@@ -28,20 +33,27 @@ def names_moe_hal(settings: Any) -> bool:
 
 
 def update_config(model: Any) -> None:
-    """Call it when the experts' form may have changed. Once they have been quantised, moe_hal runs them."""
-    quantized = has_quantized_experts(model)
+    """Call it when a weight's form may have changed. Once the experts have been quantised, moe_hal runs them."""
+    # Another library's config stays, if that library holds some of the model's weights.
+    quantized = has_quantized_weights(model) and not has_foreign_quantizer(model)
     labelled = names_moe_hal(getattr(model.config, "quantization_config", None))
     # A body's config is its model's too, which is out of reach.
     if quantized != labelled and not may_be_a_body(model):
         _stop_sharing_config(model)
     pin_implementation(experts_modules(model))
-    if quantized:
+    if has_quantized_experts(model):
         ensure_registered()
         model.set_experts_implementation(IMPLEMENTATION)
+    if quantized:
         model.config.quantization_config = ExpertsQuantizationConfig()
     elif labelled:
         del model.config.quantization_config
     model._experts_changed_form = True
+
+
+def has_foreign_quantizer(model: Any) -> bool:
+    quantizer = getattr(model, "hf_quantizer", None)
+    return quantizer is not None and not names_moe_hal(getattr(quantizer, "quantization_config", None))
 
 
 def may_be_a_body(model: Any) -> bool:

@@ -15,14 +15,22 @@ from transformers import PreTrainedModel
 
 from moe_hal.integrations.peft.loading import check_report
 from moe_hal.integrations.peft.targets import runs_on_moe_hal
+from moe_hal.integrations.transformers.dense_layers import has_quantized_dense
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
-from moe_hal.integrations.transformers.matrices import expert_matrices, has_quantized_entries, has_quantized_experts
-from moe_hal.integrations.transformers.model_config import update_config
-from moe_hal.integrations.transformers.quantize_model import dequantize_experts
+from moe_hal.integrations.transformers.matrices import (
+    all_matrices,
+    expert_matrices,
+    has_quantized_entries,
+    has_quantized_weights,
+)
+from moe_hal.integrations.transformers.model_config import has_foreign_quantizer, update_config
+from moe_hal.integrations.transformers.quantize_model import dequantize_model
 from moe_hal.integrations.transformers.quantizer import ExpertsQuantizer
 from moe_hal.integrations.transformers.save_pretrained import involves_moe_hal, save
 from moe_hal.integrations.transformers.shards import regroup, shards_being_loaded
+from moe_hal.integrations.transformers.tying import check_resizable, extend_to_tied, tie_weights
 from moe_hal.layers import weight_loading
+from moe_hal.layers.linear import Linear, adopt, is_ordinary
 
 Method = Callable[..., Any]
 
@@ -71,10 +79,11 @@ def _load_from_state_dict(
 ) -> None:
     # Torch comes here before it loads any of the model's parts.
     original(model, state_dict, prefix, metadata, *arguments)
-    if (files := shards_being_loaded()) or has_quantized_entries(state_dict) or has_quantized_experts(model):
-        matrices = {prefix + key: matrix for key, matrix in expert_matrices(model).items()}
+    if (files := shards_being_loaded()) or has_quantized_entries(state_dict) or has_quantized_weights(model):
+        matrices = {prefix + key: matrix for key, matrix in all_matrices(model).items()}
         regroup(state_dict, files, matrices)
         forms = weight_loading.read_forms(matrices, state_dict)
+        extend_to_tied(forms, matrices)
         weight_loading.drop_placeholders(matrices, state_dict)
         if weight_loading.take_forms(forms, weight_loading.assigned_type(model, state_dict, prefix, metadata)):
             update_config(model)
@@ -108,7 +117,31 @@ def _setstate(original: Method, model: Any, state: dict[str, Any]) -> None:
 
 @_overrides("dequantize")
 def _dequantize(original: Method, model: Any, dtype: torch.dtype | None = None) -> Any:
-    return dequantize_experts(model, dtype) if has_quantized_experts(model) else original(model, dtype)
+    if not has_quantized_weights(model):
+        return original(model, dtype)
+    return dequantize_model(original(model, dtype) if has_foreign_quantizer(model) else model, dtype)
+
+
+@_overrides("tie_weights")
+def _tie_weights(original: Method, model: Any, *arguments: Any, **options: Any) -> Any:
+    tie = functools.partial(tie_weights, original) if has_quantized_dense(model) else original
+    return tie(model, *arguments, **options)
+
+
+@_overrides("_resize_token_embeddings")
+def _resize_token_embeddings(
+    original: Method, model: Any, size: int | None, pad_to_multiple_of: int | None = None, *rest: Any, **options: Any
+) -> Any:
+    if has_quantized_dense(model):
+        if size in (None, model.get_input_embeddings().weight.shape[0]) and pad_to_multiple_of is None:
+            return model.get_input_embeddings()
+        check_resizable(model)
+    head = model.get_output_embeddings()
+    embedding = original(model, size, pad_to_multiple_of, *rest, **options)
+    if isinstance(head, Linear) and is_ordinary(resized := model.get_output_embeddings()):  # It is a new layer.
+        adopt(resized)
+        vars(resized).update({name: vars(head)[name] for name in vars(head).keys() & Linear.__annotations__})
+    return embedding
 
 
 @_overrides("post_init")

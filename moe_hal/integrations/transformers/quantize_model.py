@@ -1,5 +1,6 @@
-"""Quantises the experts of a loaded model, and turns them back into floats."""
+"""Quantises the experts of a loaded model, and turns any of its weights back into floats."""
 
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,14 @@ from rich.progress import track
 from torch import nn
 from transformers import PreTrainedModel
 
-from moe_hal.integrations.transformers.matrices import ExpertMatrix, expert_matrices, has_quantized_experts
+from moe_hal.integrations.transformers.matrices import (
+    ExpertMatrix,
+    all_matrices,
+    expert_matrices,
+    has_quantized_experts,
+)
 from moe_hal.integrations.transformers.model_config import may_be_a_body, update_config
-from moe_hal.layers.weight_slots import check_may_freeze, check_replaceable, replace_weights, tied_groups
+from moe_hal.layers.weight_slots import WeightSlot, check_may_freeze, check_replaceable, replace_weights, tied_groups
 from moe_hal.weights.quantize import check_finite, quantize
 
 
@@ -39,32 +45,47 @@ def quantize_experts(
     options: dict[str, Any] = {"format": format, "group_size": group_size, "zero_points": zero_points}
     matrices = _checked_matrices(model)
     check_recipe(model, **options)
-    for key, matrix in matrices.items():
-        check_finite(matrix.held, key)
-    show = partial(track, description=f"Quantising experts to {format}", console=Console(stderr=True))
-    rounded = {}
     try:
-        for tied in show(tied_groups(matrices.values()), disable=not progress):
-            rounded[tied] = quantize(tied[0].floats(), **options)
-            if low_memory:
-                replace_weights({tied: rounded.pop(tied)})
-        replace_weights(rounded)
+        round_weights(matrices, options, "experts", progress, low_memory)
     finally:
         if has_quantized_experts(model):
             update_config(model)
     return given
 
 
-def dequantize_experts(model: Any, dtype: torch.dtype | None = None) -> Any:
+def check_roundable(matrices: Mapping[str, WeightSlot]) -> None:
+    for key, matrix in matrices.items():
+        check_replaceable(matrix, key)
+        check_may_freeze(matrix, key)
+        if matrix.held.is_meta:
+            raise ValueError(f"{key} is offloaded or not loaded yet, so it has no values to quantise")
+
+
+def round_weights(
+    matrices: Mapping[str, WeightSlot], recipe: Mapping[str, Any], title: str, progress: bool, low_memory: bool
+) -> None:
+    """`recipe` has the options of `quantize`. Tied weights stay tied."""
+    for key, matrix in matrices.items():
+        check_finite(matrix.held if matrix.held.ndim == 3 else matrix.floats(), key)
+    show = partial(track, description=f"Quantising {title} to {recipe['format']}", console=Console(stderr=True))
+    rounded = {}
+    for tied in show(tied_groups(matrices.values()), disable=not progress):
+        rounded[tied] = quantize(tied[0].floats(), **recipe)
+        if low_memory:
+            replace_weights({tied: rounded.pop(tied)})
+    replace_weights(rounded)
+
+
+def dequantize_model(model: Any, dtype: torch.dtype | None = None) -> Any:
     """Serves `model.dequantize()`. Each weight gets the type and the trainability that it would have had all along."""
-    matrices = {key: matrix for key, matrix in expert_matrices(model).items() if matrix.is_quantized}
+    matrices = {key: matrix for key, matrix in all_matrices(model).items() if matrix.is_quantized}
     for key, matrix in matrices.items():
         check_replaceable(matrix, key)
 
-    def values(matrix: ExpertMatrix) -> torch.Tensor:
+    def values(matrix: WeightSlot) -> torch.Tensor:
         """Laid out for the module at once, so that only one at a time exists twice."""
-        held = matrix.as_held(matrix.held.dequantize(dtype or matrix.float_type))
-        return held.mT if matrix.module.is_transposed else held
+        floats: torch.Tensor = matrix.held.dequantize(dtype or matrix.float_type)
+        return matrix.as_held(floats).mT if getattr(matrix.module, "is_transposed", False) else floats
 
     replace_weights({tied: values(tied[0]) for tied in tied_groups(matrices.values())})
     update_config(model)
@@ -82,8 +103,12 @@ def check_recipe(model: nn.Module, format: str, *, group_size: int | None = None
 
 def expert_bytes(model: nn.Module) -> dict[str, int]:
     """The memory that the routed experts' matrices take with their scales, by format or float type."""
+    return bytes_by_form(expert_matrices(model).values())
+
+
+def bytes_by_form(matrices: Iterable[WeightSlot]) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    for matrix, *_ in tied_groups(expert_matrices(model).values()):
+    for matrix, *_ in tied_groups(matrices):
         held = matrix.held
         if matrix.is_quantized:
             kind, size = held.format, held.unwrap().nbytes
@@ -106,11 +131,7 @@ def _checked_matrices(model: Any) -> dict[str, ExpertMatrix]:
             f"{type(model).__name__} may be the body of a larger model, whose config must change with it; pass the "
             "whole model, as from_pretrained returned it"
         )
-    for key, matrix in matrices.items():
-        check_replaceable(matrix, key)
-        check_may_freeze(matrix, key)
-        if matrix.held.is_meta:
-            raise ValueError(f"{key} is offloaded or not loaded yet, so it has no values to quantise")
+    check_roundable(matrices)
     _check_tied_to_experts_only(model, matrices)
     return matrices
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from moe_hal.integrations.transformers.matrices import ExpertMatrix, has_quantized_entries
+from moe_hal.integrations.transformers.matrices import has_quantized_entries
 from moe_hal.layers.weight_loading import read_forms
+from moe_hal.layers.weight_slots import WeightSlot
 
 
 def shards_being_loaded() -> dict[str, Path]:
@@ -26,7 +27,7 @@ def shards_being_loaded() -> dict[str, Path]:
     return {key: Path(folder, file) for key, file in files.items()} if has_quantized_entries(files) else {}
 
 
-def regroup(shard: dict[str, Any], files: Mapping[str, Path], matrices: Mapping[str, ExpertMatrix]) -> None:
+def regroup(shard: dict[str, Any], files: Mapping[str, Path], matrices: Mapping[str, WeightSlot]) -> None:
     """Gives each quantised weight whole to the shard that has its layout. All are checked before the first loads."""
     owners = {key: name for key in files for name in (key, key.rpartition(".")[0]) if name in matrices}
     mapped = {file: load_file(file) for file in {files[key] for key in owners}}
