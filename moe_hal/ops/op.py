@@ -56,6 +56,8 @@ class Op:
         name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         packet = getattr(torch.ops.moe_hal, name)
         self.torch_op, self.plans, self._validate = packet.default, PlanCache(), validate
+        # Compiled programs call the overload, and the dispatcher's round trip would be a tenth of a decoding step.
+        self._dispatch, self.torch_op._op = self.torch_op._op, self._call_from_program
         declared = self.torch_op._schema.arguments
         self._names = [argument.name for argument in declared]
         self._defaults = tuple(argument.default_value for argument in declared)
@@ -80,7 +82,7 @@ class Op:
             self._validate(*arguments)  # Torch's own words for an argument of the wrong type would not name it.
         elif plan.plain and not (plan.requires_grad and is_grad_enabled()):
             return plan.run(inputs)
-        return self.torch_op(*arguments)
+        return self._dispatch(*arguments)
 
     def differentiate(self, save: Callable[..., dict[str, Any]], backward: Callable[..., dict[str, Tensor]]) -> None:
         """Gives the first result a gradient.
@@ -144,13 +146,22 @@ class Op:
             self.plans.add(key, plan)
         return plan, plan.inputs(arguments)
 
+    def _call_from_program(self, *given: Any, **named: Any) -> Any:
+        """Runs a plan directly where `__call__` would. Only the dispatcher makes sense of arguments out of order."""
+        in_order = not named or [*named] == self._names[len(given) : len(given) + len(named)]
+        if in_order and not watched():
+            plan, inputs = self._plan(self._completed((*given, *named.values())), True)
+            if plan is not None and plan.plain and not (plan.requires_grad and is_grad_enabled()):
+                return plan.run_for_schema(inputs)
+        return self._dispatch(*given, **named)
+
     def _body(self, *given: Any) -> Any:
         # Torch would take an op with no forward rule to have a derivative of zero.
         if forward_ad._current_level >= 0 and given[0].is_floating_point():
             raise NotImplementedError("moe_hal's operators have no forward-mode derivative; use backward")
         plan, inputs = self._plan(self._completed(given), directly=False)
         assert plan is not None
-        return (plan.run(inputs), *(make() for make in plan.unused)) if plan.unused else plan.run(inputs)
+        return plan.run_for_schema(inputs)
 
     def _fake(self, *given: Any) -> Any:
         call = self._validate(*self._completed(given))

@@ -136,7 +136,7 @@ class Plan:
         self._views = {number: make for number, leaf in enumerate(wanted) if (make := getattr(leaf, "make", None))}
         self._allocators = [_maker(each, given[0].device) for each in wanted[len(read) :]]
         self._results = itemgetter(*(_place_of(result, wanted) for result in call.results))
-        self.unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
+        self._unused = [allocator(each.shape, each.dtype, given[0].device) for each in call.unused]
 
         numbers = map(_Operand, numbering)
         template = _mapped(lambda x: next(numbers) if isinstance(x, _OPERAND_TYPES) else x, arguments)
@@ -179,6 +179,10 @@ class Plan:
         kernel = getattr(self._kernels, self._kernel) if isinstance(self._kernel, str) else self._kernel
         kernel(*self._filled(operands))
         return self._results(operands)
+
+    def run_for_schema(self, inputs: Arguments) -> Any:
+        """With the unused results too."""
+        return (self.run(inputs), *[make() for make in self._unused]) if self._unused else self.run(inputs)
 
     def _filled(self, operands: list[Tensor]) -> Any:
         seen = [self._views[number](each) if number in self._views else each for number, each in enumerate(operands)]

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import moe_hal
 from moe_hal.backend import BackendSpec
 from moe_hal.backend.selection import temporary_backend
-from moe_hal.ops.linear import torch_is_faster
+from moe_hal.ops.linear import LINEAR, torch_is_faster
 from moe_hal.weights.stored import StoredWeight
 from moe_hal_cpu import instruction_sets, library
 
@@ -111,3 +111,23 @@ def test_a_backend_that_claims_nothing_leaves_dense_floats_to_torch():
         with torch.autocast("cpu", torch.bfloat16):
             assert not torch_is_faster(weight, "quick")
     assert torch_is_faster(weight.bfloat16(), "reference")
+
+
+def test_a_programs_call_skips_the_dispatcher_only_where_an_eager_one_would(monkeypatch):
+    def spy(*arguments, **named):
+        dispatched.append(len(named))
+        return dispatch(*arguments, **named)
+
+    dispatched, dispatch, overload = [], LINEAR._dispatch, torch.ops.moe_hal.linear.default
+    monkeypatch.setattr(LINEAR, "_dispatch", spy)
+    x, weight = torch.randn(3, 8), torch.randn(4, 8)
+    rest, expected = (None, None, "dense", [0, 0, 1]), functional.linear(x, weight)
+    assert_close(overload(x, None, weight, *rest, "", False), expected)
+    assert_close(overload(x, None, weight, *rest, device="", quantize_activations=False), expected)
+    assert dispatched == []
+    assert_close(overload(x, None, weight, *rest, quantize_activations=False, device=""), expected)
+    assert overload(x.clone().requires_grad_(), None, weight, *rest, "", False).requires_grad
+    assert dispatched == [2, 0]
+    weight.untyped_storage().resize_(0)
+    with pytest.raises((RuntimeError, ValueError), match="weight.*storage"):
+        overload(x, None, weight, *rest, "", False)
