@@ -1,15 +1,16 @@
-"""Times a whole model, switching one loaded copy between two ways to run its experts."""
+"""Times a whole model in several forms, which share one copy of its float weights."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, field, replace
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 
 from moe_hal.backend.selection import get_backend
-from moe_hal.bench.contenders import OURS, OURS_QUANTIZING, TRANSFORMERS
+from moe_hal.bench.contenders import OURS, TRANSFORMERS
 from moe_hal.bench.timing import Progress, Spread, interleave, spread
-from moe_hal.integrations.transformers import register
+from moe_hal.integrations.transformers import compile_decoding, quantize_experts, register, replace_linears
 from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
 from moe_hal.integrations.transformers.command_line import Recipe, check_model, load_model
 from moe_hal.integrations.transformers.experts import experts_modules
@@ -19,12 +20,34 @@ from moe_hal.integrations.transformers.generation import Generation, timed_gener
 _WARM_UP_TOKENS = 64
 
 
-@dataclass(frozen=True)
-class ModelResult:
-    """Tokens per second, by implementation. The second is the one that the first is compared with.
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What to time.
 
     Attributes:
-        agreeing_tokens: How many of the `new_tokens` greedy tokens are the same, up to the first that differs.
+        experts, dense: The arguments of `quantize_experts` and `replace_linears`, for a quantised form.
+        quantize_activations: Also time the quantised form with 8-bit activations.
+        compile: Also time the last form with its decoding compiled.
+    """
+
+    name: str
+    prompt_tokens: int = 512
+    new_tokens: int = 32
+    dtype: torch.dtype = torch.bfloat16
+    device: str | None = None
+    rounds: int = 3
+    experts: Recipe | None = None
+    dense: Recipe | None = None
+    quantize_activations: bool = False
+    compile: bool = False
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    """Tokens per second, by form. The others are compared with the first.
+
+    Attributes:
+        agreeing_tokens: How many of the `new_tokens` greedy tokens the first two forms share, until they differ.
     """
 
     prompt_tokens: int
@@ -34,51 +57,98 @@ class ModelResult:
     agreeing_tokens: int
 
 
-def bench_model(
-    name: str,
-    prompt_tokens: int = 512,
-    new_tokens: int = 32,
-    dtype: torch.dtype = torch.bfloat16,
-    device: str | None = None,
-    rounds: int = 3,
-    quantize_activations: bool = False,
-    recipe: Recipe | None = None,
-    progress: Progress = lambda _: None,
-) -> ModelResult:
-    """Each round, each implementation reads the prompt and then decodes `new_tokens` greedily.
+@dataclass(frozen=True)
+class _Form:
+    model: Any
+    quantize_activations: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
 
-    They are moe_hal and transformers' `grouped_mm`, or with `quantize_activations`, moe_hal with and without that.
-    The experts must then be quantised, in the checkpoint or by `recipe`.
-    """
-    if new_tokens < 2:
-        raise ValueError(f"new_tokens must be at least 2, since the prefill gives the first, but is {new_tokens}")
-    is_quantized = bool(quantization_settings(check_model(name)) or recipe)
-    if is_quantized and not quantize_activations:
-        raise ValueError(f"{name} is quantised, which {TRANSFORMERS} cannot run; use moe-hal evaluate")
-    if quantize_activations and not is_quantized:
-        raise ValueError(f"--quantize-activations needs quantised weights, but {name} has floats; add --formats int4")
+    def generate(self, device: str | None, prompt: list[int], new_tokens: int) -> Generation:
+        register(device, quantize_activations=self.quantize_activations)
+        return timed_generate(self.model, prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **self.options)
+
+
+def bench_model(settings: ModelSettings, progress: Progress = lambda _: None) -> ModelResult:
+    """Each round, each form reads the prompt and then decodes `new_tokens` greedily."""
+    is_stored_quantized = _check(settings)
+    device, new_tokens = settings.device, settings.new_tokens
     register(device)
-    progress(f"loading {name}")
-    model, tokenizer = load_model(name, dtype, get_backend(device).device, recipe)
-    prompt = _prose(tokenizer, prompt_tokens)
+    progress(f"loading {settings.name}")
+    model, tokenizer = load_model(settings.name, settings.dtype, get_backend(device).device)
+    prompt = _prose(tokenizer, settings.prompt_tokens)
+    forms = {} if is_stored_quantized else {TRANSFORMERS: _Form(_stock(model))}
+    forms |= _our_forms(model, settings, progress)
 
-    first, second = (OURS_QUANTIZING, OURS) if quantize_activations else (OURS, TRANSFORMERS)
-    runs: dict[str, list[Generation]] = {first: [], second: []}
-    for implementation in runs:
-        progress(f"warming up {implementation}")
-        _generate(model, implementation, device, prompt[:_WARM_UP_TOKENS], 2)
-    for number, implementation in interleave(list(runs), rounds):
-        progress(f"round {number} of {rounds}, {implementation}")
-        runs[implementation].append(_generate(model, implementation, device, prompt, new_tokens))
+    runs: dict[str, list[Generation]] = {name: [] for name in forms}
+    for name, form in forms.items():
+        progress(f"warming up {name}")
+        form.generate(device, prompt[:_WARM_UP_TOKENS], 2)
+    for number, name in interleave(list(runs), settings.rounds):
+        progress(f"round {number} of {settings.rounds}, {name}")
+        runs[name].append(forms[name].generate(device, prompt, new_tokens))
 
-    same = [ours == theirs for ours, theirs in zip(runs[first][0].tokens, runs[second][0].tokens, strict=True)]
+    first, second, *_ = (found[0].tokens for found in runs.values())
     return ModelResult(
-        prompt_tokens=prompt_tokens,
+        prompt_tokens=settings.prompt_tokens,
         new_tokens=new_tokens,
         prefill={key: spread([run.prefill_rate for run in found]) for key, found in runs.items()},
         decode={key: spread([(new_tokens - 1) / run.decode_seconds for run in found]) for key, found in runs.items()},
-        agreeing_tokens=[*same, False].index(False),
+        agreeing_tokens=[*(ours == theirs for ours, theirs in zip(first, second, strict=True)), False].index(False),
     )
+
+
+def _check(settings: ModelSettings) -> bool:
+    """Says whether the checkpoint is quantised."""
+    name = settings.name
+    if settings.new_tokens < 2:
+        raise ValueError(f"new_tokens must be at least 2, as the prefill gives the first, but is {settings.new_tokens}")
+    stored = bool(quantization_settings(check_model(name, [settings.experts] if settings.experts else [], settings.dense)))
+    if stored and not (settings.quantize_activations or settings.compile or settings.dense):
+        raise ValueError(f"{name} is quantised, which {TRANSFORMERS} cannot run; use moe-hal evaluate")
+    if settings.quantize_activations and not (stored or settings.experts or settings.dense):
+        raise ValueError(f"--quantize-activations needs quantised weights, but {name} has floats; add --formats int4")
+    return stored
+
+
+def _stock(model: Any) -> Any:
+    stock = _twin(model)
+    stock.set_experts_implementation(TRANSFORMERS)
+    # transformers ignores the call for some models, and two rows would then time the same code.
+    if any(module.config._experts_implementation != TRANSFORMERS for module in experts_modules(stock)):
+        raise ValueError(f"{type(model).__name__} cannot switch its experts to {TRANSFORMERS} once it is loaded")
+    return stock
+
+
+def _our_forms(model: Any, settings: ModelSettings, progress: Progress) -> dict[str, _Form]:
+    """Each adds something to the one before it."""
+    name, form = OURS, _Form(replace_linears(model))
+    forms = {name: form}
+    if settings.experts or settings.dense:
+        progress("quantising")
+        form = _Form(_twin(model))
+        if settings.experts:
+            name += f" {settings.experts['format']}"
+            quantize_experts(form.model, **settings.experts, progress=False)
+        if settings.dense:
+            name += f" dense-{settings.dense['format']}"
+            replace_linears(form.model, **settings.dense, progress=False)
+        forms[name] = form
+    if settings.quantize_activations:
+        name += " a8"
+        form = forms[name] = replace(form, quantize_activations=True)
+    if settings.compile:
+        progress("compiling the decoding step")
+        register(settings.device, quantize_activations=form.quantize_activations)
+        with torch.inference_mode():
+            length = settings.prompt_tokens + settings.new_tokens
+            options = compile_decoding(form.model, max_length=length, progress=False)
+        forms[f"{name} compiled"] = replace(form, options=options)
+    return forms
+
+
+def _twin(model: Any) -> Any:
+    """Other modules around the same tensors."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
 def _prose(tokenizer: Any, length: int) -> list[int]:
@@ -88,13 +158,3 @@ def _prose(tokenizer: Any, length: int) -> list[int]:
     if len(ids) < length:
         raise ValueError(f"the benchmark's text has {len(ids)} tokens, so the prompt cannot have {length}")
     return ids
-
-
-def _generate(model: Any, contender: str, device: str | None, prompt: list[int], new_tokens: int) -> Generation:
-    register(device, quantize_activations=contender == OURS_QUANTIZING)
-    implementation = TRANSFORMERS if contender == TRANSFORMERS else OURS
-    model.set_experts_implementation(implementation)
-    # transformers ignores the call for some models, and both columns would then time the same code.
-    if any(module.config._experts_implementation != implementation for module in experts_modules(model)):
-        raise ValueError(f"{type(model).__name__} cannot switch its experts to {implementation} once it is loaded")
-    return timed_generate(model, prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens)

@@ -44,6 +44,7 @@ from moe_hal.cli.common import (
     require_transformers,
     token_counts,
 )
+from moe_hal.cli.generate import CompileOption, QuantizeDenseOption, QuantizeTiedOption, dense_recipe
 from moe_hal.weights.formats import FORMATS, INTEGER_GROUP_SIZES
 
 
@@ -78,6 +79,9 @@ def bench(
     overhead: Annotated[bool, typer.Option("--overhead", help="Time a call's own cost, on tiny tensors.")] = False,
     model: Annotated[str | None, typer.Option(help="Time this whole model: a folder, or a name on the Hub.")] = None,
     new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens --model generates.")] = 32,
+    quantize_dense: QuantizeDenseOption = None,
+    quantize_tied: QuantizeTiedOption = False,
+    compile: CompileOption = False,
     memory: Annotated[bool, typer.Option("--memory", help="Measure one call's peak memory.")] = False,
     rounds: Annotated[
         int | None,
@@ -108,14 +112,17 @@ def bench(
         fail("--lora cannot be combined with another mode, or with --chart, --peers or --quantize-activations")
     if model is not None and (preset or backward or memory or operators or skewed):
         fail("--model cannot be combined with the options of a layer, such as --preset or --backward")
-    if model is not None and len(comma_separated(formats or "")) > quantize_activations:
-        fail("--model cannot be combined with --formats, except one format with --quantize-activations")
+    if model is not None and len(comma_separated(formats or "")) > 1:
+        fail("--formats takes one format with --model")
+    dense = dense_recipe(quantize_dense, quantize_tied)
+    if model is None and (dense or compile):
+        fail("--quantize-dense and --compile need --model")
     if memory and (backward or operators):
         fail("--memory measures a call of the experts with no gradient; --backward alone shows what backward keeps")
     if operators and (backward or formats or quantize_activations):
         fail("--operators cannot be combined with --backward, --formats or --quantize-activations")
     is_dense_only = comma_separated(formats) == ["dense"] if formats else not (overhead or model or sweep)
-    if quantize_activations and is_dense_only:
+    if quantize_activations and is_dense_only and not dense:
         fail("--quantize-activations needs quantised weights, such as --formats int4")
     if (chart or peers is not None) and (model is not None or memory or operators):
         fail("--chart and --peers cannot be combined with --model, --memory or --operators")
@@ -179,7 +186,7 @@ def bench(
         )
         out.print(f"{title}\n", soft_wrap=True)
         if model is not None:
-            results = _time_model(model, new_tokens, settings)
+            results = _time_model(model, new_tokens, dense, compile, settings)
         elif lora is not None:
             usual = [case for case in USUAL_CASES if case[1] or not backward]
             results = _time_lora(settings, lora, [(count, backward) for count in counts] if tokens else usual)
@@ -268,25 +275,27 @@ def _measure_memory(settings: LayerSettings) -> Sequence[Any]:
     return results
 
 
-def _time_model(name: str, new_tokens: int, settings: LayerSettings) -> Sequence[Any]:
+def _time_model(name: str, new_tokens: int, dense: dict[str, Any], compile: bool, layer: LayerSettings) -> Sequence[Any]:
     require_transformers("moe-hal bench --model")
-    from moe_hal.bench.model import bench_model
+    from moe_hal.bench.model import ModelSettings, bench_model
 
-    recipe: dict[str, Any] | None = {"format": settings.formats[0]} if settings.formats else None
-    if recipe and recipe["format"] == "int4":
-        recipe["group_size"] = settings.group_sizes[0]
+    experts: dict[str, Any] = {"format": layer.formats[0]} if set(layer.formats) - {"dense"} else {}
+    if experts.get("format") == "int4":
+        experts["group_size"] = layer.group_sizes[0]
+    settings = ModelSettings(
+        name=name,
+        prompt_tokens=layer.tokens[0],
+        new_tokens=new_tokens,
+        dtype=layer.dtype,
+        device=layer.device,
+        rounds=layer.rounds,
+        experts=experts,
+        dense=dense,
+        quantize_activations=layer.quantize_activations,
+        compile=compile,
+    )
     with _progress() as progress:
-        result = bench_model(
-            name,
-            settings.tokens[0],
-            new_tokens,
-            settings.dtype,
-            settings.device,
-            settings.rounds,
-            settings.quantize_activations,
-            recipe,
-            progress,
-        )
+        result = bench_model(settings, progress)
     bench_tables.show_model(result)
     return [result]
 

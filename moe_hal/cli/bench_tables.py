@@ -170,17 +170,25 @@ def _show_baselines(results: list[LayerResult]) -> None:
 
 
 def show_model(result: ModelResult) -> None:
-    ours, rival = result.prefill
-    table = _table("tokens", "phase", f"{ours} tokens/s", "±", f"{rival} tokens/s", "±", "speed-up")
-    phases = ((result.prompt_tokens, "prefill", result.prefill), (result.new_tokens - 1, "decode", result.decode))
-    for tokens, phase, rates in phases:
-        cells = [cell for rate in rates.values() for cell in (_figure(rate.median), _half_range(rate))]
-        table.add_row(str(tokens), phase, *cells, f"{rates[ours].median / rates[rival].median:.2f}x")
+    table = _table(None, "model", "prefill tokens/s", "±", "speed-up", "decode tokens/s", "±", "speed-up")
+    first, second, *_ = result.prefill
+    for name in result.prefill:
+        cells = [
+            cell
+            for rates in (result.prefill, result.decode)
+            for rate in [rates[name]]
+            for cell in (_figure(rate.median), _half_range(rate), f"{rate.median / rates[first].median:.2f}x")
+        ]
+        table.add_row(name, *cells)
     out.print(table)
+    out.print(f"A prompt of {result.prompt_tokens} tokens, then {result.new_tokens - 1} decoding steps.")
     if result.agreeing_tokens == result.new_tokens:
-        out.print(f"All {result.new_tokens} greedy tokens agree.")
+        out.print(f"All {result.new_tokens} greedy tokens agree between {first} and {second}.")
     else:
-        out.print(f"The greedy tokens differ after the first {result.agreeing_tokens} of {result.new_tokens}.")
+        out.print(
+            f"The greedy tokens differ after the first {result.agreeing_tokens} of {result.new_tokens}, between {first} "
+            f"and {second}."
+        )
 
 
 def show_memory(results: list[MemoryResult]) -> None:

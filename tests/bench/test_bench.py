@@ -26,7 +26,13 @@ from moe_hal.bench.peers import transformers
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.storage import Storage, usual_storage
 from moe_hal.bench.timing import Spread, interleave, spread
+from moe_hal.integrations.transformers import dense_bytes, expert_bytes
+from moe_hal.integrations.transformers.generation import timed_generate
+from moe_hal.layers.linear import Linear
 from moe_hal.cli import app
+from moe_hal.integrations.transformers import dense_bytes, expert_bytes
+from moe_hal.integrations.transformers.generation import timed_generate
+from moe_hal.layers.linear import Linear
 from moe_hal.cli.bench_tables import show_layer
 from moe_hal.weights.formats import FORMATS
 
@@ -374,8 +380,30 @@ def test_the_model_command_switches_the_rounding_of_activations(tmp_path):
     assert "add --formats int4" in bench(*options).stderr
     with backend_with(grouped_gemm=gemm, quantizes_activations=("fp8",)):
         result = bench(*options, "--formats", "fp8", "--device", "abacus")
-    assert "moe_hal-a8 tokens/s" in result.stdout
-    assert [value for value, _ in groupby(allowed)] == [True, False] * 2
+    assert "moe_hal fp8 a8" in result.stdout
+    assert [value for value, _ in groupby(allowed)] == [False, True] * 2
+
+
+def test_each_form_of_a_model_runs_as_its_name_says(tmp_path, monkeypatch):
+    def spy(model, *arguments, **options):
+        ours = model.config._experts_implementation, isinstance(model.lm_head, Linear)
+        seen.append((*ours, *expert_bytes(model), *dense_bytes(model), "compile_config" in options))
+        embeddings.add(model.get_input_embeddings().weight.data_ptr())
+        return timed_generate(model, *arguments, **options | {"compile_config": None})
+
+    seen, embeddings = [], set()
+    monkeypatch.setattr("moe_hal.bench.model.timed_generate", spy)
+    monkeypatch.setattr("moe_hal.bench.model.compile_decoding", lambda *_, **__: {"compile_config": True})
+    save_tiny_model(tmp_path, "granite")
+    options = ("--formats", "fp8", "--quantize-dense", "int8", "--compile", "--tokens", 4, "--new-tokens", 2)
+    assert "moe_hal fp8 dense-int8 compiled" in bench("--model", tmp_path, *options, "--rounds", 1).stdout
+    assert seen == 2 * [
+        ("grouped_mm", False, "bfloat16", "bfloat16", False),
+        ("moe_hal", True, "bfloat16", "bfloat16", False),
+        ("moe_hal", True, "fp8", "int8", False),
+        ("moe_hal", True, "fp8", "int8", True),
+    ]
+    assert len(embeddings) == 1
 
 
 @pytest.mark.parametrize(
@@ -389,7 +417,8 @@ def test_the_model_command_switches_the_rounding_of_activations(tmp_path):
         ((*TINY, "--formats", "int4", "--group-size", "64"), "divide both H and I"),
         (("--group-size", "7"), "--group-size must be"),
         (("--model", "any", "--backward"), "cannot be combined"),
-        (("--model", "any", "--formats", "int4"), "except one format"),
+        (("--model", "any", "--formats", "int4,fp8"), "one format"),
+        (("--compile",), "need --model"),
         (("--memory", "--backward"), "no gradient"),
         ((*TINY, "--peers", "ggml"), "'ggml' is not an installed peer"),
         (("--operators", "--backward"), "cannot be combined"),
