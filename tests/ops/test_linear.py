@@ -129,5 +129,5 @@ def test_a_programs_call_skips_the_dispatcher_only_where_an_eager_one_would(monk
     assert overload(x.clone().requires_grad_(), None, weight, *rest, "", False).requires_grad
     assert dispatched == [2, 0]
     weight.untyped_storage().resize_(0)
-    with pytest.raises((RuntimeError, ValueError), match="weight.*storage"):
+    with pytest.raises((RuntimeError, ValueError), match=r"weight.*storage"):
         overload(x, None, weight, *rest, "", False)
