@@ -10,11 +10,11 @@ import torch
 from moe_hal.backend.selection import get_backend
 from moe_hal.bench.contenders import OURS, TRANSFORMERS
 from moe_hal.bench.timing import Progress, Spread, interleave, spread
-from moe_hal.integrations.transformers import compile_decoding, quantize_experts, register, replace_linears
+from moe_hal.integrations.transformers import quantize_experts, register, replace_linears
 from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
 from moe_hal.integrations.transformers.command_line import Recipe, check_model, load_model
 from moe_hal.integrations.transformers.experts import experts_modules
-from moe_hal.integrations.transformers.generation import Generation, timed_generate
+from moe_hal.integrations.transformers.generation import Generation, compiled_options, timed_generate
 
 # Enough to reach nearly every expert, and so to page in a memory-mapped checkpoint.
 _WARM_UP_TOKENS = 64
@@ -102,7 +102,9 @@ def _check(settings: ModelSettings) -> bool:
     name = settings.name
     if settings.new_tokens < 2:
         raise ValueError(f"new_tokens must be at least 2, as the prefill gives the first, but is {settings.new_tokens}")
-    stored = bool(quantization_settings(check_model(name, [settings.experts] if settings.experts else [], settings.dense)))
+    stored = bool(
+        quantization_settings(check_model(name, [settings.experts] if settings.experts else [], settings.dense))
+    )
     if stored and not (settings.quantize_activations or settings.compile or settings.dense):
         raise ValueError(f"{name} is quantised, which {TRANSFORMERS} cannot run; use moe-hal evaluate")
     if settings.quantize_activations and not (stored or settings.experts or settings.dense):
@@ -139,9 +141,7 @@ def _our_forms(model: Any, settings: ModelSettings, progress: Progress) -> dict[
     if settings.compile:
         progress("compiling the decoding step")
         register(settings.device, quantize_activations=form.quantize_activations)
-        with torch.inference_mode():
-            length = settings.prompt_tokens + settings.new_tokens
-            options = compile_decoding(form.model, max_length=length, progress=False)
+        options = compiled_options(form.model, settings.prompt_tokens + settings.new_tokens, progress=False)
         forms[f"{name} compiled"] = replace(form, options=options)
     return forms
 

@@ -275,7 +275,9 @@ def _measure_memory(settings: LayerSettings) -> Sequence[Any]:
     return results
 
 
-def _time_model(name: str, new_tokens: int, dense: dict[str, Any], compile: bool, layer: LayerSettings) -> Sequence[Any]:
+def _time_model(
+    name: str, new_tokens: int, dense: dict[str, Any], compile: bool, layer: LayerSettings
+) -> Sequence[Any]:
     require_transformers("moe-hal bench --model")
     from moe_hal.bench.model import ModelSettings, bench_model
 

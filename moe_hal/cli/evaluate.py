@@ -14,6 +14,7 @@ from moe_hal.backend.selection import get_backend
 from moe_hal.cli.common import DeviceOption, Dtype, describe, fail, out, reporting_errors, require_transformers
 from moe_hal.cli.generate import (
     DEFAULT_MODEL,
+    CompileOption,
     GroupSizeOption,
     ModelOption,
     QuantizeActivationsOption,
@@ -60,6 +61,7 @@ def evaluate(
     quantize_dense: QuantizeDenseOption = None,
     quantize_tied: QuantizeTiedOption = False,
     quantize_activations: QuantizeActivationsOption = False,
+    compile: CompileOption = False,
     tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score, from its start.")] = 8192,
     context: Annotated[int, typer.Option(min=4, help="The length of each window of it.")] = 2048,
     device: DeviceOption = None,
@@ -74,6 +76,7 @@ def evaluate(
     from moe_hal.integrations.transformers import dense_bytes, expert_bytes, register
     from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
     from moe_hal.integrations.transformers.command_line import check_model, load_model
+    from moe_hal.integrations.transformers.generation import compiled_options
     from moe_hal.integrations.transformers.perplexity import perplexity
 
     table = Table("experts + dense" if dense else "experts", box=None, pad_edge=False)
@@ -114,14 +117,15 @@ def evaluate(
             float_type = dtype.torch_dtype if dtype else None
             network, tokenizer = load_model(model, float_type, backend.device, recipe, dense=dense_options)
             opening, ids = _encode(tokenizer, prose, tokens)
-            score = perplexity(network, ids, context, opening)
+            decoding = compiled_options(network, max(context, _NEW_TOKENS + context // 2)) if compile else None
+            score = perplexity(network, ids, context, opening, decoding)
             change = "" if baseline is None else f"{score / baseline - 1:+.2%}"
             baseline = score if recipe is None and not dense_options else baseline
             sizes, others = expert_bytes(network), dense_bytes(network)
             measured |= sizes | quantized_only(others)
             dense_sizes.append(describe_sizes(others))
             label = " and ".join(sizes) + (f" + {dense_options['format']}" if dense_options else "")
-            rates = _rates(network, (opening + ids)[: min(_PROMPT_TOKENS, context // 2)])
+            rates = _rates(network, (opening + ids)[: min(_PROMPT_TOKENS, context // 2)], decoding or {})
             table.add_row(label, f"{score:.3f}", change, f"{sum(sizes.values()) / 2**20:.1f}", *rates)
             del network
             gc.collect()  # A model has cycles, and two may not fit.
@@ -162,9 +166,9 @@ def _encode(tokenizer: Any, prose: str, limit: int) -> tuple[list[int], list[int
     return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id], ids
 
 
-def _rates(network: Any, prompt: list[int]) -> tuple[str, str]:
+def _rates(network: Any, prompt: list[int], options: dict[str, Any]) -> tuple[str, str]:
     from moe_hal.integrations.transformers.generation import timed_generate
 
-    timed_generate(network, prompt, max_new_tokens=2)  # Warms up both phases.
-    result = timed_generate(network, prompt, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS)
+    timed_generate(network, prompt, max_new_tokens=2, **options)  # Warms up both phases.
+    result = timed_generate(network, prompt, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, **options)
     return f"{result.prefill_rate:.1f}", f"{result.decode_rate:.1f}"

@@ -50,6 +50,9 @@ QuantizeDenseOption = Annotated[
 QuantizeTiedOption = Annotated[
     bool, typer.Option("--quantize-tied", help="With --quantize-dense, round a head and its tied embedding too.")
 ]
+CompileOption = Annotated[
+    bool, typer.Option("--compile", help="Compile the decoding step. It takes longest the first time.")
+]
 
 
 def generate(
@@ -64,6 +67,7 @@ def generate(
     quantize_dense: QuantizeDenseOption = None,
     quantize_tied: QuantizeTiedOption = False,
     quantize_activations: QuantizeActivationsOption = False,
+    compile: CompileOption = False,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, callback=finite, help="0 is greedy; more samples.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
@@ -93,7 +97,7 @@ def generate(
     from moe_hal.integrations.transformers import dense_bytes, expert_bytes, register
     from moe_hal.integrations.transformers.checkpoint_files import quantization_settings
     from moe_hal.integrations.transformers.command_line import check_adapter, check_model, load_adapter, load_model
-    from moe_hal.integrations.transformers.generation import timed_generate
+    from moe_hal.integrations.transformers.generation import compiled_options, timed_generate
 
     with reporting_errors(), _joined(device, split) as place:
         backend = get_backend(device)
@@ -108,16 +112,16 @@ def generate(
         ids = _encode(tokenizer, prompt, chat)
         if not ids:
             fail(f"the tokenizer of {model!r} gives no tokens for this prompt; check that its files are there")
-        torch.manual_seed(seed)
-        sampling = sampling_options(temperature)
         streamer = TextStreamer(
             tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         # All ranks have the same logits and the same seed, so they find the same tokens. One speaks for them.
         speaks = split is None or torch.distributed.get_rank() == 0
-        result = timed_generate(
-            network, ids, streamer=streamer if speaks else None, max_new_tokens=max_new_tokens, **sampling
-        )
+        options = sampling_options(temperature) | {"max_new_tokens": max_new_tokens}
+        if compile:
+            options |= compiled_options(network, len(ids) + max_new_tokens, progress=speaks)
+        torch.manual_seed(seed)
+        result = timed_generate(network, ids, streamer=streamer if speaks else None, **options)
 
     if not speaks:
         return

@@ -26,14 +26,11 @@ from moe_hal.bench.peers import transformers
 from moe_hal.bench.presets import Layer
 from moe_hal.bench.storage import Storage, usual_storage
 from moe_hal.bench.timing import Spread, interleave, spread
-from moe_hal.integrations.transformers import dense_bytes, expert_bytes
-from moe_hal.integrations.transformers.generation import timed_generate
-from moe_hal.layers.linear import Linear
 from moe_hal.cli import app
+from moe_hal.cli.bench_tables import show_layer
 from moe_hal.integrations.transformers import dense_bytes, expert_bytes
 from moe_hal.integrations.transformers.generation import timed_generate
 from moe_hal.layers.linear import Linear
-from moe_hal.cli.bench_tables import show_layer
 from moe_hal.weights.formats import FORMATS
 
 CPU = torch.device("cpu")
@@ -393,7 +390,7 @@ def test_each_form_of_a_model_runs_as_its_name_says(tmp_path, monkeypatch):
 
     seen, embeddings = [], set()
     monkeypatch.setattr("moe_hal.bench.model.timed_generate", spy)
-    monkeypatch.setattr("moe_hal.bench.model.compile_decoding", lambda *_, **__: {"compile_config": True})
+    monkeypatch.setattr("moe_hal.bench.model.compiled_options", lambda *_, **__: {"compile_config": True})
     save_tiny_model(tmp_path, "granite")
     options = ("--formats", "fp8", "--quantize-dense", "int8", "--compile", "--tokens", 4, "--new-tokens", 2)
     assert "moe_hal fp8 dense-int8 compiled" in bench("--model", tmp_path, *options, "--rounds", 1).stdout

@@ -177,3 +177,19 @@ def test_the_commands_quantize_dense_layers(tmp_path):
     assert rounded[:3] == ["float32", "+", "int4"]
     assert float(rounded[4][:-1]) == pytest.approx(100 * (float(rounded[3]) / float(stored[1]) - 1), abs=0.01)
     assert rounded[3] != stored[1]
+
+
+def test_compiled_decoding_gives_the_same_answer_and_perplexity(saved, monkeypatch):
+    def without_inductor(graph, inputs):
+        programs.append(graph)
+        return graph
+
+    programs, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=without_inductor))
+    plain, compiled = (generate(saved[0], "--temperature", 1, *more) for more in ((), ("--compile",)))
+    assert plain.stdout.partition("prefill:")[0] == compiled.stdout.partition("prefill:")[0]
+    assert "Compiling" in compiled.stderr
+    options = ("--format", "int4", "--tokens", 41, "--context", 20)
+    scores = [evaluate(saved[0], *options, *more).stdout.splitlines()[-1].split()[1] for more in ((), ("--compile",))]
+    assert float(scores[1]) == pytest.approx(float(scores[0]), rel=1e-4)
+    assert len(programs) == 2

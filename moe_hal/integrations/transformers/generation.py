@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
+from moe_hal.integrations.transformers.compiled_decoding import compile_decoding
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -38,6 +40,13 @@ def timed_generate(
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=stopwatch, **options)
     started, first = stopwatch.times[:2]
     return Generation(len(prompt), stopwatch.tokens[len(prompt) :], first - started, stopwatch.times[-1] - first)
+
+
+def compiled_options(model: Any, max_length: int, *, progress: bool = True) -> dict[str, Any]:
+    """`compile_decoding` for `timed_generate`. Earlier models' programs are dropped, since Dynamo keeps only a few."""
+    torch.compiler.reset()
+    with torch.inference_mode():
+        return compile_decoding(model, max_length=max_length, progress=progress)
 
 
 class _Stopwatch(BaseStreamer):
