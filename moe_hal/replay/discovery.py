@@ -9,7 +9,7 @@ from torch import nn
 from moe_hal.layers.moe import MoE
 from moe_hal.layers.router import router_in
 from moe_hal.replay.sites import MoESite, RoutingSite
-from moe_hal.replay.transformers_routers import find_router, refusal
+from moe_hal.replay.transformers_routers import find_router, is_moe_block, refusal
 
 
 class MoELayers(NamedTuple):
@@ -76,7 +76,7 @@ def _sites_in(
         for each in (children["original_module"], *children["modules_to_save"].children()):
             yield from _sites_in(each, path, owner, seen)
         return
-    router_name, routers = find_router(module, owner) if owner is not None and "experts" in children else ("", [])
+    router_name, routers = find_router(module, owner) if owner is not None and is_moe_block(module) else ("", [])
     for name, child in children.items():
         if name == router_name:
             yield from (((*path, name), site) for site in routers)

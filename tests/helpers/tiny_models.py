@@ -96,6 +96,67 @@ FAMILIES = {
     ),
 }
 
+# Those that do not go through transformers' experts interface. They are wide enough to be quantised in groups of 32.
+ADOPTED_FAMILIES = {
+    "llama4": (
+        "llama4_text",
+        {"num_local_experts": NUM_EXPERTS, "intermediate_size": 96, "intermediate_size_mlp": 32, "head_dim": 8},
+    ),
+    "dbrx": (
+        "dbrx",
+        {
+            "d_model": 32,
+            "ffn_config": {"ffn_hidden_size": 96, "moe_num_experts": NUM_EXPERTS, "moe_top_k": TOP_K},
+            "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        },
+    ),
+    "jetmoe": ("jetmoe", {"num_local_experts": NUM_EXPERTS, "intermediate_size": 96, "kv_channels": 32}),
+}
+# Those whose routers are unusual.
+_ROUTER_FAMILIES = {
+    # Its first layer goes by token id.
+    "deepseek_v4": (
+        "deepseek_v4",
+        {
+            "n_routed_experts": NUM_EXPERTS,
+            "moe_intermediate_size": 24,
+            "mlp_layer_types": ["hash_moe", "moe"],
+            "num_key_value_heads": 1,
+            "head_dim": 16,
+            "q_lora_rank": 8,
+            "o_groups": 2,
+            "o_lora_rank": 8,
+            "hc_sinkhorn_iters": 2,
+        },
+    ),
+    # Three more experts pass their input on.
+    "longcat_flash": (
+        "longcat_flash",
+        {
+            "n_routed_experts": NUM_EXPERTS,
+            "zero_expert_num": 3,
+            "expert_ffn_hidden_size": 24,
+            "ffn_hidden_size": 24,
+            "num_layers": 1,
+            "moe_topk": TOP_K,
+            "num_key_value_heads": 4,
+            **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim"), 8),
+            **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "head_dim"), 4),
+        },
+    ),
+    # One more expert adds nothing.
+    "zaya": (
+        "zaya",
+        {
+            "num_experts": NUM_EXPERTS,
+            "num_experts_per_tok": 1,
+            "moe_intermediate_size": 24,
+            "head_dim": 8,
+            "router_hidden_size": 8,
+        },
+    ),
+}
+
 _OLDER = Version(transformers.__version__) < Version("5.27")
 
 
@@ -119,9 +180,9 @@ def enable_checkpointing(model, *options):
 
 
 def tiny_config(family, **overrides):
-    if family in ("ergo", "aria"):
+    if family in ("ergo", "aria", *_ROUTER_FAMILIES):
         needs_the_pinned_transformers()
-    model_type, settings = FAMILIES[family]
+    model_type, settings = (FAMILIES | ADOPTED_FAMILIES | _ROUTER_FAMILIES)[family]
     return AutoConfig.for_model(model_type, **{**_COMMON, **settings, **overrides})
 
 
@@ -134,7 +195,9 @@ def tiny_model(family, experts_implementation="eager", *, dtype=torch.float32, s
         # Biases and norms start as constants, which would hide one that is dropped or given to the wrong expert.
         with torch.no_grad():
             for name, tensor in model.state_dict().items():
-                if name.endswith(("_proj_bias", "e_score_correction_bias", "post_expert_norm.weight")):
+                if name.endswith(
+                    ("_proj_bias", "e_score_correction_bias", "post_expert_norm.weight", "mlp.bias", "experts.bias")
+                ):
                     tensor.add_(torch.randn_like(tensor), alpha=0.1)
     return model.to(dtype).eval()
 

@@ -235,9 +235,7 @@ def test_bad_routes_fail(routes, message):
         model(token_ids())
 
 
-@pytest.mark.parametrize(
-    ("model_type", "name"), [("llama", "LlamaForCausalLM"), ("phimoe", "Phimoe"), ("llama4_text", "Llama4")]
-)
+@pytest.mark.parametrize(("model_type", "name"), [("llama", "LlamaForCausalLM"), ("phimoe", "Phimoe")])
 def test_other_models_are_refused_by_name(model_type, name):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SMALL))
     with pytest.raises(ValueError, match=f"cannot record or replay the routes of {name}"):

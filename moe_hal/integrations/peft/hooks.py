@@ -16,7 +16,7 @@ from moe_hal.integrations.peft import dense, merging, saved_modules
 from moe_hal.integrations.peft.factors import as_lora, joined
 from moe_hal.integrations.peft.loading import check_fits
 from moe_hal.integrations.peft.stand_ins import needs_stand_in, stand_in, standing_in
-from moe_hal.integrations.peft.targets import ARGUMENTS, is_sharded, takes_lora
+from moe_hal.integrations.peft.targets import ARGUMENTS, check_targets, is_sharded, takes_lora
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.linear import DenseMatrix
 from moe_hal.layers.shortcuts import member
@@ -40,6 +40,7 @@ def install(peft: Any) -> None:
     model._remap_adapter_state_dict_for_load = classmethod(_extended(remap, _remap_for_load))
     for name, extension in (("forward", _forward), ("get_param", _get_param), ("merge", _merge), ("unmerge", _unmerge)):
         _extend(peft.tuners.lora.ParamWrapper, name, extension)
+    _extend(peft.tuners.lora.ParamWrapper, "update_layer", _update_layer)
     _extend(peft.tuners.lora.Linear, "merge", _merge)
     _extend(peft.tuners.lora.Linear, "unmerge", _unmerge)
     _extend(peft.tuners.lora.LoraLayer, "resolve_lora_variant", _resolve_variant)
@@ -67,6 +68,7 @@ def _inject_adapter(
     original: Method, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any
 ) -> None:
     saved_modules.check_saved_modules_train(model, tuner.peft_config[adapter_name])
+    check_targets(model, tuner.peft_config[adapter_name])
     sharded = [module for module in model.modules() if is_sharded(module)]
     earlier = set(model.parameters())
     with standing_in(model):
@@ -82,10 +84,19 @@ def _inject_in_old_peft(
 ) -> None:
     config = tuner.peft_config[adapter_name]
     saved_modules.check_saved_modules_train(model, config)
+    check_targets(model, config)
     targets = {target.rpartition(".")[2] for target in getattr(config, "target_parameters", None) or ()}
     if any(needs_stand_in(module, target) for module in model.modules() for target in targets):
         raise ValueError("adapters on quantised or sharded experts need PEFT 0.22 or newer; run: pip install -U peft")
     original(tuner, model, adapter_name, *arguments, **options)
+
+
+def _update_layer(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> None:
+    """Without moe_hal, PEFT takes Llama 4's experts for [E, out, in]. Adapters' files must fit either way."""
+    if vars(_innermost(wrapper)).get("hides_transposition") and not wrapper._did_swap_in_out_features:
+        wrapper.in_features, wrapper.out_features = wrapper.out_features, wrapper.in_features
+        wrapper._did_swap_in_out_features = True
+    original(wrapper, *arguments, **options)
 
 
 def _copy_to_save(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> None:
@@ -217,6 +228,9 @@ def _innermost(module: Any) -> Any:
 def _loras(wrapper: Any, names: list[str]) -> list[Lora]:
     a, b = wrapper._modules["lora_A"]._modules, wrapper._modules["lora_B"]._modules
     experts = getattr(wrapper, "num_experts", 1)
-    return [
+    loras = [
         as_lora(member(a[n], "weight"), member(b[n], "weight"), wrapper.scaling[n], experts) for n in names if n in a
     ]
+    if wrapper.__dict__.get("_did_swap_in_out_features") and _innermost(wrapper).__dict__.get("is_transposed"):
+        return [Lora(lora.b.mT, lora.a.mT, lora.scale) for lora in loras]  # They adapt the weight as it lies.
+    return loras

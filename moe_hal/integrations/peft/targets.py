@@ -43,6 +43,18 @@ def is_quantized(module: nn.Module, name: str) -> bool:
     return isinstance(module._modules.get(name), StoredWeight)
 
 
+def check_targets(model: nn.Module, config: Any) -> None:
+    """DBRX's and JetMoE's matrices are PEFT's own to adapt. Once they are codes, it would pass them over."""
+    endings = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
+    for path, module in model.named_modules():
+        for name in module.__dict__.get("separate_matrices", ()):
+            if is_quantized(module, name) and f".{path}.{name}".endswith(endings):
+                raise ValueError(
+                    f"PEFT cannot adapt {path}.{name} while it is quantised; call dequantize() on the model first, or "
+                    "target other layers"
+                )
+
+
 def takes_lora(module: Any, name: str) -> bool:
     """Whether calling `module` with a `Lora` for this weight would reach `fused_experts`."""
     if name not in ARGUMENTS or not runs_on_moe_hal(module) or not _passes_on(type(module).forward):

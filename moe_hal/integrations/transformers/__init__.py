@@ -1,7 +1,7 @@
 """Runs the experts of transformers' models: call `register()`, then pass `experts_implementation="moe_hal"`."""
 
 # Importing these is what lets transformers load and save quantised experts, and decode our models more quickly.
-from moe_hal.integrations.transformers import attention, growing_cache, overrides, quantizer  # noqa: F401
+from moe_hal.integrations.transformers import attention, families, growing_cache, overrides, quantizer  # noqa: F401
 from moe_hal.integrations.transformers.checkpoints import load_quantized
 from moe_hal.integrations.transformers.compiled_decoding import compile_decoding
 from moe_hal.integrations.transformers.experts import register
@@ -17,3 +17,5 @@ __all__ = [
     "register",
     "replace_linears",
 ]
+
+families.extend_when_imported()

@@ -74,6 +74,13 @@ def _place(stored: StoredMatrix, locate: Locator, experts: dict[str, ExpertMatri
         target, converter, pattern = locate(name)
         if target not in experts:
             continue
+        if experts[target].is_flat:
+            if not stored.is_quantized:
+                return None
+            raise ValueError(
+                f"cannot load {stored.name}: quantised experts that lie end to end in one matrix are not supported. "
+                "Load the float weights, and call quantize_experts"
+            )
         if converter is None:
             return _Place(target)
         if _only_merges(converter, experts[target]):
@@ -92,7 +99,7 @@ def _place(stored: StoredMatrix, locate: Locator, experts: dict[str, ExpertMatri
 
 def _only_merges(converter: Any, matrix: ExpertMatrix) -> bool:
     merges = all(isinstance(operation, (MergeModulelist, Concatenate)) for operation in converter.operations)
-    return merges and len(converter.source_patterns) <= (1 if matrix.module.is_transposed else 2)
+    return merges and len(converter.source_patterns) <= (1 if matrix.is_transposed else 2)
 
 
 def _place_by_expert(name: str, locate: Locator, experts: dict[str, ExpertMatrix]) -> _Place | None:
@@ -107,7 +114,7 @@ def _place_by_expert(name: str, locate: Locator, experts: dict[str, ExpertMatrix
     if place.target not in experts:
         return None
     owner = experts[place.target].module
-    if owner.is_transposed or owner.has_bias or not getattr(owner, "is_concatenated", True):
+    if owner.has_bias or not getattr(owner, "is_concatenated", True):
         raise ValueError(
             f"cannot load {name}: {type(owner).__name__} is supported only with its experts fused in one tensor. "
             f"{USE_ANOTHER_RELEASE}, with fused experts"
@@ -128,7 +135,8 @@ def _stack(key: str, matrix: ExpertMatrix, places: list[tuple[_Place, StoredMatr
                 f"{FETCH_AGAIN}"
             )
         projections.append([members[expert] for expert in wanted])
-    stack = Stack(matrix.shape, projections, matrix.module.is_transposed)
+    # A matrix for each expert is a `Linear`'s weight, whichever way the model's own lie.
+    stack = Stack(matrix.shape, projections, matrix.is_transposed and any(place.expert is None for place, _ in places))
     used = {member.name for member in stack.members}
     if spare := [stored.name for _, stored in places if stored.name not in used]:
         raise ValueError(f"{key} has {count} experts, which leaves no place for {spare[0]}. {FETCH_AGAIN}")

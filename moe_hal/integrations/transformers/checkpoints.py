@@ -176,6 +176,6 @@ def _take_float_experts(skeleton: Any, state_dict: dict[str, Tensor]) -> Pending
             weight = converter.convert(target, model=skeleton, config=skeleton.config)[target]
             weight = weight[0] if isinstance(weight, list) else weight
         check_shape(target, weight.shape, "of the config's experts", matrices[target].held.shape)
-        return weight.mT if matrices[target].module.is_transposed else weight
+        return matrices[target].as_stack(weight)
 
     return {target: partial(read, target) for target in sources}

@@ -17,7 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from moe_hal.integrations.transformers.balancing_loss import share_balancing_loss
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
 from moe_hal.integrations.transformers.matrices import expert_matrices
-from moe_hal.integrations.transformers.sharding import keep_norms_whole
+from moe_hal.integrations.transformers.sharding import check_shardable, keep_norms_whole
 from moe_hal.layers.replaced import retire
 from moe_hal.layers.steps import reconnect_notes
 from moe_hal.layers.weight_slots import check_replaceable
@@ -41,6 +41,7 @@ def shard_model(model: nn.Module, mesh: DeviceMesh, plan: Plan) -> None:
             f"shard_experts trains a transformers model with AllToAll(), not {plan}; to serve one with AllReduce, use "
             "moe_hal.integrations.transformers.sharding.load_sharded"
         )
+    check_shardable(model)
     modules = experts_modules(model)
     served = set(modules)
     layers = [module for module in model.modules() if not served.isdisjoint(module.children())]

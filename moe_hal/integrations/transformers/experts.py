@@ -1,6 +1,5 @@
 """The function that transformers calls in place of an experts module's own `forward`."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,14 +8,18 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 
 from moe_hal.backend.selection import Device, get_backend
 from moe_hal.integrations.transformers.activations import fusable_activation
-from moe_hal.integrations.transformers.weights import read_weights
+from moe_hal.integrations.transformers.families.adoption import IMPLEMENTATION, adopt
+from moe_hal.integrations.transformers.weights import Part, has_separate_matrices, read_matrix, read_weights
 from moe_hal.layers.linear import Linear
 from moe_hal.ops.checks import autocasting, check_flag
+from moe_hal.ops.combine import combine
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
+from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.permute import permute
 from moe_hal.weights.lora import Lora
 
-IMPLEMENTATION = "moe_hal"
+__all__ = ["IMPLEMENTATION", "ensure_registered", "experts_forward", "experts_modules", "register"]
 
 
 def register(device: Device = None, *, quantize_activations: bool = False) -> None:
@@ -46,8 +49,15 @@ def ensure_registered() -> None:
 
 
 def experts_modules(model: nn.Module) -> list[Any]:
-    """The modules that take an `experts_implementation`, and not the wrappers that forward their attributes."""
-    return [module for module in model.modules() if "is_transposed" in vars(module) and hasattr(module, "_apply_gate")]
+    """The modules that hold experts' matrices and take `(hidden_states, ids, weights)`, and not their wrappers."""
+    adopt(model)
+    return [module for module in model.modules() if _is_experts_module(module)]
+
+
+def _is_experts_module(module: nn.Module) -> bool:
+    if type(module).__module__.startswith("transformers.integrations."):  # A quantiser's, with kernels of its own.
+        return False
+    return has_separate_matrices(module) or ("is_transposed" in vars(module) and hasattr(module, "_apply_gate"))
 
 
 def experts_forward(
@@ -60,26 +70,57 @@ def experts_forward(
     quantize_activations: bool = False,
     lora13: Lora | None = None,
     lora2: Lora | None = None,
-    part: Callable[[Any], Any] | None = None,
+    part: Part = None,
 ) -> Tensor:
     """The weighted sum of each token's experts, in the type of `hidden_states`."""
-    experts = read_weights(module, part)
-    x, ids = hidden_states, top_k_index
-    if isinstance(experts.w13, Tensor) and experts.w13.dtype != x.dtype and not autocasting(x.device.type):
-        x = x.to(experts.w13.dtype)  # As transformers does, for models that keep some layers in fp32.
+    if has_separate_matrices(module):
+        y = _separate_matrices_forward(module, hidden_states, top_k_index, top_k_weights, device, quantize_activations)
+        return y.to(hidden_states.dtype)
+    w13, w2, b13, b2 = read_weights(module, part)
+    x, ids = _in_type_of(w13, hidden_states), top_k_index
     # Releases without this flag may send the ids of other ranks' experts to any module.
     if getattr(module, "_is_expert_parallel", True):
-        ids = ids.masked_fill(ids >= experts.w13.shape[0], -1)
+        ids = ids.masked_fill(ids >= w13.shape[0], -1)
 
-    normalizes = getattr(module, "has_post_expert_norm", False)
-    activation = None if normalizes else fusable_activation(module)
-    w13, w2, b13, b2 = experts
-    options: dict[str, Any] = {"b13": b13, "b2": b2, "quantize_activations": quantize_activations, "device": device}
-    options["lora13"], options["lora2"] = lora13, lora2
+    normalizes = module.__dict__.get("has_post_expert_norm")
+    activation: Any = None if normalizes else fusable_activation(module)
+    run: Any = fused_experts
     if activation is None:
-        gate = module._apply_gate if module.has_gate else module.act_fn
-        norm = module._apply_post_expert_norm if normalizes else None
-        y = experts_in_steps(x, w13, w2, top_k_weights, ids, activation=gate, after=norm, **options)
-    else:
-        y = fused_experts(x, w13, w2, top_k_weights, ids, activation=activation, **options)
-    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
+        activation = module._apply_gate if module.has_gate else module.act_fn
+        run = partial(experts_in_steps, after=module._apply_post_expert_norm if normalizes else None)
+    y = run(
+        x,
+        w13,
+        w2,
+        top_k_weights,
+        ids,
+        activation=activation,
+        b13=b13,
+        b2=b2,
+        quantize_activations=quantize_activations,
+        lora13=lora13,
+        lora2=lora2,
+        device=device,
+    )
+    return y if y.dtype is hidden_states.dtype else y.to(hidden_states.dtype)
+
+
+def _separate_matrices_forward(
+    module: Any, x: Tensor, ids: Tensor, weights: Tensor, device: Device, quantize_activations: bool
+) -> Tensor:
+    """Each expert is one matrix, or a gate, an up and a down that share no tensor."""
+    first, *rest = (read_matrix(module, name) for name in module.separate_matrices)
+    rows, offsets, slots = permute(_in_type_of(first, x), ids, first.shape[0], device=device)
+    gemm = partial(grouped_gemm, offsets=offsets, quantize_activations=quantize_activations, device=device)
+    result = gemm(rows, first)
+    if rest:
+        up, down = rest
+        result = gemm(module.activation_fn(result) * gemm(rows, up), down)
+    return combine(result, slots, weights, device=device)
+
+
+def _in_type_of(weight: Any, x: Tensor) -> Tensor:
+    """As transformers does, for models that keep some layers in fp32."""
+    if isinstance(weight, Tensor) and weight.dtype is not x.dtype and not autocasting(x.device.type):
+        return x.to(weight.dtype)
+    return x

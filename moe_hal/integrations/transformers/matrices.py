@@ -8,26 +8,41 @@ from torch import Tensor, nn
 
 from moe_hal.integrations.transformers.dense_layers import dense_matrices, has_quantized_dense
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
+from moe_hal.integrations.transformers.weights import as_stack, has_separate_matrices, is_transposed, matrix_names
 from moe_hal.layers.weight_loading import saved_path
 from moe_hal.layers.weight_slots import WeightSlot, replace_weights
 from moe_hal.weights.formats import QuantizedWeight
 
-MATRIX_NAMES = ("gate_up_proj", "up_proj", "down_proj")
-# The last step in the key of any weight that may be stored as codes.
+# How the key of each ends. DBRX's and JetMoE's own names are too common to stand alone.
+MATRIX_NAMES = (
+    *("gate_up_proj", "up_proj", "down_proj"),
+    *("mlp.w1", "mlp.v1", "mlp.w2"),
+    *("input_linear.weight", "output_linear.weight"),
+)
+# The same for any weight that may be stored as codes.
 WEIGHT_NAMES = (*MATRIX_NAMES, "weight")
 
 
 class ExpertMatrix(WeightSlot):
-    """One of an experts module's two weights. Quantised, it is [E, out, in] however the module lays out its floats."""
+    """One of an experts module's weights. Quantised, it is [E, out, in] however the module lays out its floats."""
+
+    @property
+    def is_transposed(self) -> bool:
+        return is_transposed(self.module, self.name)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether its floats have the experts end to end, in two dimensions."""
+        return hasattr(self.module, "moe_num_experts") and has_separate_matrices(self.module)
 
     @property
     def shape(self) -> torch.Size:
         shape: torch.Size = self.held.shape
-        return shape if self.is_quantized else self._turned(shape)
+        return shape if self.is_quantized else self.as_stack(torch.empty(shape, device="meta")).shape
 
     @property
     def float_shape(self) -> torch.Size:
-        return self._turned(self.shape)
+        return self.as_held(torch.empty(self.shape, device="meta")).shape
 
     @property
     def legend(self) -> str:
@@ -35,19 +50,20 @@ class ExpertMatrix(WeightSlot):
 
     def floats(self) -> Tensor:
         """The unquantised weight as [E, out, in]."""
-        weight: Tensor = self.held
-        return weight.mT if self.module.is_transposed else weight
+        return self.as_stack(self.held)
+
+    def as_stack(self, values: Tensor) -> Tensor:
+        """The inverse of `as_held`, as a view."""
+        return as_stack(self.module, self.name, values)
 
     def as_held(self, values: Tensor) -> Tensor:
-        return values.mT.contiguous() if self.module.is_transposed else values
+        values = values.mT.contiguous() if self.is_transposed else values
+        return values.flatten(0, 1) if self.is_flat else values
 
     def install(self, weight: QuantizedWeight) -> None:
         """Puts `weight` on the same device."""
         replace_weights({(self,): weight.to(self.held.device)})
         pin_implementation([self.module])
-
-    def _turned(self, shape: torch.Size) -> torch.Size:
-        return torch.Size((shape[0], shape[2], shape[1])) if self.module.is_transposed else shape
 
 
 def expert_matrices(model: nn.Module) -> dict[str, ExpertMatrix]:
@@ -57,7 +73,7 @@ def expert_matrices(model: nn.Module) -> dict[str, ExpertMatrix]:
         f"{saved_path(path)}.{name}".removeprefix("."): ExpertMatrix(module, name)
         for path, module in model.named_modules(remove_duplicate=False)
         if module in served
-        for name in _names(module)
+        for name in matrix_names(module)
     }
 
 
@@ -102,9 +118,5 @@ def pin_implementation(modules: Iterable[Any]) -> None:
     """Pins the config of each of these experts modules that is quantised, and frees the others'."""
     for module in modules:
         config = module.config.model_config if isinstance(module.config, PinnedConfig) else module.config
-        quantized = any(ExpertMatrix(module, name).is_quantized for name in _names(module))
+        quantized = any(ExpertMatrix(module, name).is_quantized for name in matrix_names(module))
         module.config = PinnedConfig(config) if quantized else config
-
-
-def _names(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"

@@ -58,7 +58,8 @@ def has_foreign_quantizer(model: Any) -> bool:
 
 def may_be_a_body(model: Any) -> bool:
     # `from_pretrained` leaves this attribute on the outermost model alone.
-    return model.base_model is model and not hasattr(model, "_weight_conversions")
+    # Llama 4's models with a head name a body that they do not have.
+    return model.base_model is model and not model.can_generate() and not hasattr(model, "_weight_conversions")
 
 
 def _stop_sharing_config(model: Any) -> None:

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.quantizers.base import HfQuantizer
 
 from moe_hal.integrations.peft.loading import check_report
 from moe_hal.integrations.peft.targets import runs_on_moe_hal
 from moe_hal.integrations.transformers.dense_layers import has_quantized_dense
-from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
+from moe_hal.integrations.transformers.experts import experts_modules
 from moe_hal.integrations.transformers.matrices import (
     all_matrices,
     expert_matrices,
@@ -27,6 +28,7 @@ from moe_hal.integrations.transformers.model_config import has_foreign_quantizer
 from moe_hal.integrations.transformers.quantize_model import dequantize_model
 from moe_hal.integrations.transformers.quantizer import ExpertsQuantizer
 from moe_hal.integrations.transformers.save_pretrained import involves_moe_hal, save
+from moe_hal.integrations.transformers.selection import check_as_configured, set_implementation
 from moe_hal.integrations.transformers.shards import regroup, shards_being_loaded
 from moe_hal.integrations.transformers.tying import check_resizable, extend_to_tied, tie_weights
 from moe_hal.layers import weight_loading
@@ -35,17 +37,17 @@ from moe_hal.layers.linear import Linear, adopt, is_ordinary
 Method = Callable[..., Any]
 
 
-def _overrides(name: str) -> Callable[[Method], Method]:
+def _overrides(name: str, kind: type = PreTrainedModel) -> Callable[[Method], Method]:
     """The decorated function takes the method that it replaces, and then that method's arguments."""
 
     def install(override: Method) -> Method:
-        original = getattr(PreTrainedModel, name)
+        original = getattr(kind, name)
 
         @functools.wraps(original)
         def method(*arguments: Any, **options: Any) -> Any:
             return override(original, *arguments, **options)
 
-        setattr(PreTrainedModel, name, method)
+        setattr(kind, name, method)
         return override
 
     return install
@@ -146,23 +148,18 @@ def _resize_token_embeddings(
 
 @_overrides("post_init")
 def _post_init(original: Method, model: Any) -> None:
-    _check_served(model, model.config._experts_implementation)
+    check_as_configured(model)
     original(model)
 
 
 @_overrides("set_experts_implementation")
 def _set_experts_implementation(original: Method, model: Any, experts_implementation: Any) -> None:
-    _check_served(model, experts_implementation)
-    original(model, experts_implementation)
+    set_implementation(original, model, experts_implementation)
 
 
-def _check_served(model: Any, implementation: Any) -> None:
-    """transformers takes the setting for any model. A dense one has nothing to run with it, which misleads nobody."""
-    asked = implementation.values() if isinstance(implementation, dict) else [implementation]
-    if IMPLEMENTATION in asked and not experts_modules(model):
-        for kind in map(type, model.modules()):
-            if kind.__name__.endswith(("Experts", "MoE")) and not kind.__module__.startswith("moe_hal."):
-                raise ValueError(
-                    f"{type(model).__name__} runs its own {kind.__name__}, which takes no experts_implementation, so "
-                    f"moe_hal cannot serve it; leave {IMPLEMENTATION!r} out"
-                )
+@_overrides("preprocess_model", HfQuantizer)
+def _preprocess_model(original: Method, quantizer: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    """Here other libraries' quantisers swap the experts for modules of their own, before any weight is read."""
+    result = original(quantizer, model, *arguments, **options)
+    check_as_configured(model)
+    return result

@@ -17,6 +17,7 @@ from moe_hal.integrations.transformers.matrices import (
     has_quantized_experts,
 )
 from moe_hal.integrations.transformers.model_config import may_be_a_body, update_config
+from moe_hal.integrations.transformers.selection import check_served
 from moe_hal.layers.weight_slots import WeightSlot, check_may_freeze, check_replaceable, replace_weights, tied_groups
 from moe_hal.weights.quantize import check_finite, quantize
 
@@ -85,7 +86,7 @@ def dequantize_model(model: Any, dtype: torch.dtype | None = None) -> Any:
     def values(matrix: WeightSlot) -> torch.Tensor:
         """Laid out for the module at once, so that only one at a time exists twice."""
         floats: torch.Tensor = matrix.held.dequantize(dtype or matrix.float_type)
-        return matrix.as_held(floats).mT if getattr(matrix.module, "is_transposed", False) else floats
+        return matrix.as_stack(matrix.as_held(floats)) if isinstance(matrix, ExpertMatrix) else floats
 
     replace_weights({tied: values(tied[0]) for tied in tied_groups(matrices.values())})
     update_config(model)
@@ -121,6 +122,7 @@ def bytes_by_form(matrices: Iterable[WeightSlot]) -> dict[str, int]:
 def _checked_matrices(model: Any) -> dict[str, ExpertMatrix]:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers PreTrainedModel, but is {type(model).__name__}")
+    check_served(model)
     matrices = expert_matrices(model)
     if not matrices:
         raise ValueError(f"{type(model).__name__} has no experts that moe_hal can serve")

@@ -12,8 +12,10 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moe_hal.integrations.transformers.activations import fusable_activation
 from moe_hal.integrations.transformers.checkpoints import load_but_experts
-from moe_hal.integrations.transformers.experts import IMPLEMENTATION, register
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules, register
 from moe_hal.integrations.transformers.matrices import MATRIX_NAMES, ExpertMatrix, expert_matrices
+from moe_hal.integrations.transformers.selection import check_served
+from moe_hal.integrations.transformers.weights import has_separate_matrices
 from moe_hal.layers.weight_slots import AnyWeight
 from moe_hal.parallel import cuts
 from moe_hal.parallel.agreement import check_agreement, check_mesh, describe_tensors, sampled_checksum
@@ -51,6 +53,7 @@ def load_sharded(
     facts = {"the plan": repr(plan), "the quantization": repr(quantization), **describe_tensors(model, "")}
     tensors = {key: tensor for key, tensor in model.state_dict().items() if key not in pending}
     check_agreement(facts | _sampled(tensors), mesh)
+    check_shardable(model)
     matrices = list(expert_matrices(model).items())
     if not matrices:
         raise ValueError(f"{type(model).__name__} has no experts that moe_hal can serve")
@@ -70,6 +73,15 @@ def load_sharded(
         if any(isinstance(inner, Unwrappable) for inner in module.modules()):
             module.register_load_state_dict_pre_hook(_refuse_to_load)
     return model
+
+
+def check_shardable(model: nn.Module) -> None:
+    check_served(model)
+    for module in filter(has_separate_matrices, experts_modules(model)):
+        raise ValueError(
+            f"{type(model).__name__} cannot be sharded, since {type(module).__name__} does not hold gate, up and down "
+            "as other families do; run it in one process"
+        )
 
 
 def _sampled(weights: Mapping[str, AnyWeight]) -> dict[str, str]:

@@ -10,11 +10,11 @@ from part_wrappers import WRAPPERS
 from peft import LoraConfig, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
 from quantized_checkpoints import read_shards, sizes, write_shards
 from tiny_models import tiny_config, tiny_model, token_ids
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from weight_wrappers import PARAMETRIZATIONS, assert_holds, snapshot
 
 from moe_hal import quantize
-from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts, quantize_model, register
+from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts, quantize_model
 
 RECIPES = {
     "float32": None,
@@ -186,36 +186,6 @@ def test_an_interrupt_changes_nothing_unless_floats_are_freed_on_the_way(low_mem
         assert_holds(model, before)
     model.save_pretrained(tmp_path)
     assert_holds(AutoModelForCausalLM.from_pretrained(tmp_path), model.state_dict())
-
-
-UNSERVED = {
-    "llama4_text": {"intermediate_size": 16, "intermediate_size_mlp": 16, "num_local_experts": 2, "head_dim": 8},
-    "dbrx": {"ffn_config": {"ffn_hidden_size": 16}, "attn_config": {"kv_n_heads": 1, "rope_theta": 1e4}},
-    "jetmoe": {"intermediate_size": 16, "kv_channels": 8},
-    "doge": {"intermediate_size": 16, "is_moe": True, "num_experts": 4, "num_experts_per_tok": 2},
-}
-
-
-def small_config(model_type, **settings):
-    sizes = {"vocab_size": 8, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
-    return AutoConfig.for_model(model_type, **sizes, **settings)
-
-
-@pytest.mark.parametrize("model_type", UNSERVED)
-def test_experts_that_would_stay_off_moe_hal_are_refused(model_type):
-    register()
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(small_config(model_type, **UNSERVED[model_type]))
-        with pytest.raises(ValueError, match="moe_hal cannot serve it"):
-            model.set_experts_implementation("moe_hal")
-        with pytest.raises(ValueError, match="moe_hal cannot serve it"):
-            AutoModelForCausalLM.from_config(model.config, experts_implementation="moe_hal")
-
-
-def test_a_dense_model_takes_the_setting():
-    register()
-    config = small_config("llama", intermediate_size=16)
-    assert AutoModelForCausalLM.from_config(config, experts_implementation="moe_hal")(token_ids() % 8).logits.ndim == 3
 
 
 FREEZERS = {

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from op_calls import Calls
 from tiny_models import FAMILIES, enable_checkpointing, save_tiny_model, tiny_model, token_ids
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from moe_hal.integrations.transformers import register
@@ -14,20 +14,6 @@ from moe_hal.integrations.transformers.experts import experts_modules
 @pytest.fixture(autouse=True)
 def registered():
     register()
-
-
-class Calls(TorchDispatchMode):
-    """Records the name and the last argument, `device`, of each moe_hal op that runs."""
-
-    def __init__(self):
-        super().__init__()
-        self.names, self.devices = [], set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "moe_hal":
-            self.names.append(op._opname)
-            self.devices.add(args[-1])
-        return op(*args, **(kwargs or {}))
 
 
 def logits_and_gradients(model, run=None):

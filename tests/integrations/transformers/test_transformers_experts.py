@@ -217,7 +217,9 @@ def test_a_known_gate_that_gains_a_setting_in_a_later_release_is_not_fused():
         ("gpt_oss", "gate * self.alpha", "gate / self.alpha"),
         ("gpt_oss", "min=None", "min=-self.limit"),
         ("gpt_oss", "gate, up =", "up, gate ="),
-        ("gpt_oss", "gate_up[..., ::2], gate_up[..., 1::2]", "gate_up.chunk(2, dim=-1)"),
+        ("gpt_oss", "up + 1", "up + getattr(self, 'shift', 1)"),
+        ("gpt_oss", "up + 1", "up.detach() + 1"),
+        ("deepseek_v4", "self.act_fn(gate) * up", "(self.act_fn, F.silu)[1](gate) * up"),
         ("deepseek_v4", "self.act_fn(gate) * up", "self.act_fn(up) * gate"),
         ("deepseek_v4", "self.act_fn(gate) * up", "(self.act_fn(gate) * up).clamp(max=1000)"),
         ("hy_v4", "F.silu(gate)", "torch.sigmoid(gate)"),
@@ -226,21 +228,61 @@ def test_a_known_gate_that_gains_a_setting_in_a_later_release_is_not_fused():
 def test_a_known_gate_whose_formula_changes_in_a_later_release_is_not_fused(family, old, new):
     module = with_gate_of(family)
     function = type(module)._apply_gate
-    source = textwrap.dedent(inspect.getsource(function))
-    assert old in source
-    for text, fused in ((source, True), (source.replace(old, new), False)):
-        later = {}
-        exec(text, function.__globals__, later)
-        assert (fusable_activation(subclassed(module, **later)) is not None) == fused
+    for text, fused in ((old, True), (new, False)):
+        assert (fusable_activation(subclassed(module, _apply_gate=rewritten(function, old, text))) is not None) == fused
     assert_runs_their_gate(module)
 
 
-def test_a_gate_that_is_first_met_on_fake_tensors_is_fused():
+def rewritten(function, old, new):
+    """As a later release might have it."""
+    source, later = textwrap.dedent(inspect.getsource(function)), {}
+    assert old in source
+    exec(source.replace(old, new), function.__globals__, later)
+    return later[function.__name__]
+
+
+def test_a_gate_that_changes_to_another_known_formula_is_fused_as_that():
     module = with_gate_of("gpt_oss")
-    function = type(module)._apply_gate
-    subclassed(module, _apply_gate=types.FunctionType(function.__code__, function.__globals__))
-    with torch._subclasses.FakeTensorMode(), torch.device("meta"):
+    later = rewritten(type(module)._apply_gate, "gate_up[..., ::2], gate_up[..., 1::2]", "gate_up.chunk(2, dim=-1)")
+    assert fusable_activation(subclassed(module, _apply_gate=later)) == Activation("gpt_oss", 1.5)
+    assert_runs_their_gate(module)
+
+
+def test_an_activation_whose_constant_changes_in_a_later_release_is_not_fused(monkeypatch):
+    module = experts_of("mixtral", hidden_act="gelu_new")
+    assert fusable_activation(module) == Activation("gelu_tanh")
+    kind = type(module.act_fn)
+    monkeypatch.setattr(kind, "forward", rewritten(kind.forward, "0.044715", "0.045"))
+    assert fusable_activation(module) is None
+    assert_runs_their_gate(module)
+
+
+def with_an_untried_gate():
+    module = with_gate_of("gpt_oss")
+    module.config._experts_implementation = "moe_hal"
+    return subclassed(module, _apply_gate=rewritten(type(module)._apply_gate, "gate", "gate"))
+
+
+@pytest.mark.parametrize(
+    "mode", [torch._subclasses.FakeTensorMode, lambda: torch.device("meta"), torch.inference_mode, torch.no_grad]
+)
+def test_a_gate_is_fused_whatever_mode_it_is_first_met_in(mode):
+    module = with_an_untried_gate()
+    with mode():
         assert fusable_activation(module) == OVERRIDES["gpt_oss"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_gate_that_is_first_met_in_an_export_is_fused(strict):
+    program = torch.export.export(with_an_untried_gate(), inputs(), strict=strict)
+    assert "moe_hal.fused_experts" in str(program.graph)
+    assert "logspace" not in str(program.graph)
+
+
+def test_a_gate_that_is_first_met_in_a_checkpoint_leaves_it_nothing_to_recompute():
+    module = with_an_untried_gate()
+    run = functools.partial(torch.utils.checkpoint.checkpoint, module, use_reentrant=False)
+    assert_matches(results(module, "moe_hal", *inputs(), run), results(module, "batched_mm", *inputs()))
 
 
 def test_a_gate_with_another_alpha_compiles_whole():
