@@ -240,7 +240,7 @@ def test_a_quantised_checkpoint_whose_experts_are_floats(family, tmp_path):
     assert products(model) == PRODUCTS[family]
     assert_close(logits(model), logits(twin), **CLOSE)
     if family == "dbrx":
-        with pytest.raises(ValueError, match="mlp.w1: quantised experts that lie end to end"):
+        with pytest.raises(ValueError, match="w1: quantised experts that lie end to end"):
             load_with_codes("mlp.w1")
 
 
@@ -285,7 +285,7 @@ def test_peft_adapts_separate_matrices_while_they_are_floats(family):
     merged.set_experts_implementation("eager")
     assert_close(found, logits(merged), **CLOSE)
     assert not torch.allclose(found, logits(tiny_model(family)), atol=1e-2)
-    with pytest.raises(ValueError, match="PEFT cannot adapt .* while it is quantised"):
+    with pytest.raises(ValueError, match=r"PEFT cannot adapt .* while it is quantised"):
         adapted(quantized(family), TARGETS[family])
 
 

@@ -122,7 +122,8 @@ def test_experts_that_another_quantiser_swaps_out_are_refused(family):
 
 def test_experts_that_another_quantiser_turns_into_floats_are_served(tmp_path):
     folder, _ = write_checkpoint(tmp_path, "gpt_oss", "mxfp4")
-    model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="moe_hal", dtype=torch.bfloat16)
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "dtype": torch.bfloat16}
+    model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="moe_hal", **options)
     with Calls() as calls:
         model(token_ids())
     assert calls.names == ["fused_experts"] * 2
