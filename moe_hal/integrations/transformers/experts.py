@@ -1,5 +1,6 @@
 """The function that transformers calls in place of an experts module's own `forward`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -84,7 +85,7 @@ def experts_forward(
 
     normalizes = module.__dict__.get("has_post_expert_norm")
     activation: Any = None if normalizes else fusable_activation(module)
-    run: Any = fused_experts
+    run: Callable[..., Tensor] = fused_experts
     if activation is None:
         activation = module._apply_gate if module.has_gate else module.act_fn
         run = partial(experts_in_steps, after=module._apply_post_expert_norm if normalizes else None)
