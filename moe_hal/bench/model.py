@@ -102,9 +102,8 @@ def _check(settings: ModelSettings) -> bool:
     name = settings.name
     if settings.new_tokens < 2:
         raise ValueError(f"new_tokens must be at least 2, as the prefill gives the first, but is {settings.new_tokens}")
-    stored = bool(
-        quantization_settings(check_model(name, [settings.experts] if settings.experts else [], settings.dense))
-    )
+    config = check_model(name, [settings.experts] if settings.experts else [], settings.dense)
+    stored = bool(quantization_settings(config))
     if stored and not (settings.quantize_activations or settings.compile or settings.dense):
         raise ValueError(f"{name} is quantised, which {TRANSFORMERS} cannot run; use moe-hal evaluate")
     if settings.quantize_activations and not (stored or settings.experts or settings.dense):

@@ -170,25 +170,21 @@ def _show_baselines(results: list[LayerResult]) -> None:
 
 
 def show_model(result: ModelResult) -> None:
-    table = _table(None, "model", "prefill tokens/s", "±", "speed-up", "decode tokens/s", "±", "speed-up")
+    table = _table(None, "tokens/s", "prefill", "±", "gain", "decode", "±", "gain")
     first, second, *_ = result.prefill
     for name in result.prefill:
-        cells = [
-            cell
-            for rates in (result.prefill, result.decode)
-            for rate in [rates[name]]
-            for cell in (_figure(rate.median), _half_range(rate), f"{rate.median / rates[first].median:.2f}x")
-        ]
+        cells: list[str] = []
+        for rates in (result.prefill, result.decode):
+            rate = rates[name]
+            cells += _figure(rate.median), _half_range(rate), f"{rate.median / rates[first].median:.2f}x"
         table.add_row(name, *cells)
     out.print(table)
     out.print(f"A prompt of {result.prompt_tokens} tokens, then {result.new_tokens - 1} decoding steps.")
-    if result.agreeing_tokens == result.new_tokens:
-        out.print(f"All {result.new_tokens} greedy tokens agree between {first} and {second}.")
+    same, count, pair = result.agreeing_tokens, result.new_tokens, f"between {first} and {second}"
+    if same == count:
+        out.print(f"All {count} greedy tokens agree {pair}.")
     else:
-        out.print(
-            f"The greedy tokens differ after the first {result.agreeing_tokens} of {result.new_tokens}, between {first} "
-            f"and {second}."
-        )
+        out.print(f"The greedy tokens differ after the first {same} of {count}, {pair}.")
 
 
 def show_memory(results: list[MemoryResult]) -> None:
