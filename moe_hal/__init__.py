@@ -9,9 +9,11 @@ from torch.utils import _pytree
 from moe_hal import version1_pickles
 from moe_hal.backend.selection import Backend, BackendStatus, get_backend, list_backends
 from moe_hal.errors import BackendUnavailableError
+from moe_hal.integrations import device_maps as _device_maps
 from moe_hal.integrations import peft as _peft
 from moe_hal.integrations import sharders as _sharders
 from moe_hal.layers.balancing import rebalance
+from moe_hal.layers.cpu_experts import keep_experts_on_cpu
 from moe_hal.layers.losses import MoEOutput
 from moe_hal.layers.moe import MoE
 from moe_hal.ops.align import Alignment, align
@@ -32,6 +34,7 @@ from moe_hal.weights.formats import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weig
 from moe_hal.weights.lora import Lora
 from moe_hal.weights.quantize import quantize
 
+_device_maps.extend_when_imported()
 _peft.extend_when_imported()
 _sharders.register_when_imported()
 version1_pickles.register()
@@ -65,6 +68,7 @@ __all__ = [
     "fused_experts",
     "get_backend",
     "grouped_gemm",
+    "keep_experts_on_cpu",
     "linear",
     "list_backends",
     "pack_routes",

@@ -2,7 +2,7 @@
 
 import typer
 
-from moe_hal.cli import bench, build, conform, evaluate, generate, gpu_check, info
+from moe_hal.cli import bench, build, conform, evaluate, generate, gpu_check, info, serve
 
 app = typer.Typer(
     help="Mixture-of-Experts operators for PyTorch, served by pluggable backends.",
@@ -15,6 +15,7 @@ for command in (
     *(conform.conform, bench.bench, gpu_check.gpu_check, build.build),
 ):
     app.command()(command)
+app.command(context_settings=serve.CONTEXT_SETTINGS)(serve.serve)
 
 
 def main() -> None:

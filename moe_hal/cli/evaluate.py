@@ -3,6 +3,7 @@
 import gc
 import io
 from enum import Enum
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from rich.table import Table
 
 from moe_hal.backend.selection import get_backend
 from moe_hal.cli.common import DeviceOption, Dtype, describe, fail, out, reporting_errors, require_transformers
+from moe_hal.cli.cpu_experts import CpuExpertsOption, describe_placement, host_backend, layers_beside, load_beside
 from moe_hal.cli.generate import (
     DEFAULT_MODEL,
     CompileOption,
@@ -65,10 +67,12 @@ def evaluate(
     tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score, from its start.")] = 8192,
     context: Annotated[int, typer.Option(min=4, help="The length of each window of it.")] = 2048,
     device: DeviceOption = None,
+    cpu_experts: CpuExpertsOption = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Left out, the checkpoint's own.")] = None,
 ) -> None:
     """Measure perplexity, expert memory and tokens/s with a model's experts in each format."""
     dense = dense_recipe(quantize_dense, quantize_tied)
+    on_cpu = layers_beside(device, cpu_experts)
     require_transformers("moe-hal evaluate")
     if encoding is None and find_spec("charset_normalizer") is None:
         fail("pass --encoding, or install what detects it with: pip install 'moe-hal[transformers]'")
@@ -114,8 +118,8 @@ def evaluate(
         measured: dict[str, int] = {}
         dense_sizes: list[str] = []
         for recipe, dense_options in runs:
-            float_type = dtype.torch_dtype if dtype else None
-            network, tokenizer = load_model(model, float_type, backend.device, recipe, dense=dense_options)
+            load = partial(load_model, model, dtype.torch_dtype if dtype else None, recipe=recipe, dense=dense_options)
+            network, tokenizer = load_beside(load, backend.device, on_cpu)
             opening, ids = _encode(tokenizer, prose, tokens)
             decoding = compiled_options(network, max(context, _NEW_TOKENS + context // 2)) if compile else None
             score = perplexity(network, ids, context, opening, decoding)
@@ -127,6 +131,7 @@ def evaluate(
             label = " and ".join(sizes) + (f" + {dense_options['format']}" if dense_options else "")
             rates = _rates(network, (opening + ids)[: min(_PROMPT_TOKENS, context // 2)], decoding or {})
             table.add_row(label, f"{score:.3f}", change, f"{sum(sizes.values()) / 2**20:.1f}", *rates)
+            placement = describe_placement(network, device) if on_cpu else None
             del network
             gc.collect()  # A model has cycles, and two may not fit.
 
@@ -135,6 +140,10 @@ def evaluate(
     out.print(f"dense:   {', then '.join(dict.fromkeys(dense_sizes))}", soft_wrap=True)
     if quantize_activations:
         out.print(describe_activations(backend, measured))
+    if placement is not None:
+        out.print(placement, soft_wrap=True)
+        if quantize_activations:
+            out.print("on the CPU,", describe_activations(host_backend(device), measured))
     out.print(table)
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from functools import partial
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -22,6 +23,7 @@ from moe_hal.cli.common import (
     require_transformers,
     sampling_options,
 )
+from moe_hal.cli.cpu_experts import CpuExpertsOption, describe_placement, host_backend, layers_beside, load_beside
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -60,6 +62,7 @@ def generate(
     model: ModelOption = DEFAULT_MODEL,
     adapter: Annotated[str | None, typer.Option(help="A PEFT adapter's folder, or its name on the Hub.")] = None,
     device: DeviceOption = None,
+    cpu_experts: CpuExpertsOption = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Left out, the checkpoint's own.")] = None,
     quantize: Annotated[Quantization | None, typer.Option(help="Quantise the experts after loading.")] = None,
     group_size: GroupSizeOption = None,
@@ -86,6 +89,9 @@ def generate(
         fail("--group-size and --zero-points need --quantize")
     recipe = {"format": quantize.value, "group_size": group_size, "zero_points": zero_points} if quantize else None
     dense, split = dense_recipe(quantize_dense, quantize_tied), _split(ep, tp)
+    on_cpu = layers_beside(device, cpu_experts)
+    if on_cpu and split is not None:
+        fail("--cpu-experts runs in one process, so it cannot be combined with --ep or --tp")
     if adapter is not None and split is not None:
         fail("--adapter runs in one process; merge it into the model to use --ep or --tp")
     require_transformers("moe-hal generate")
@@ -106,7 +112,8 @@ def generate(
             fail("--quantize-activations applies to quantised experts; add --quantize int4")
         if adapter is not None:
             check_adapter(adapter)
-        network, tokenizer = load_model(model, dtype.torch_dtype if dtype else None, place, recipe, split, dense)
+        load = partial(load_model, model, dtype.torch_dtype if dtype else None, recipe=recipe, split=split, dense=dense)
+        network, tokenizer = load_beside(load, place, on_cpu)
         if adapter is not None:
             load_adapter(network, adapter)
         ids = _encode(tokenizer, prompt, chat)
@@ -134,6 +141,10 @@ def generate(
     out.print(f"dense:   {describe_sizes(others)}")
     if quantize_activations:
         out.print(describe_activations(backend, experts | quantized_only(others)))
+    if on_cpu:
+        out.print(describe_placement(network, device), soft_wrap=True)
+        if quantize_activations:
+            out.print("on the CPU,", describe_activations(host_backend(device), experts))
     out.print(f"backend: {describe(backend)}, {str(network.dtype).removeprefix('torch.')}", soft_wrap=True)
 
 

@@ -27,7 +27,7 @@ def gpu_check(
     device: Annotated[
         str | None, typer.Option(help="Backends, with commas between.", show_default="all that can use the card")
     ] = None,
-    parts: Annotated[str, typer.Option(help="Which parts to run.")] = "smoke,bench,suite",
+    parts: Annotated[str, typer.Option(help="Which parts to run.")] = "smoke,bench,cpu-experts,suite",
     folder: Annotated[Path, typer.Option("--out", file_okay=False, help="For the results.")] = Path("build/gpu-check"),
     seconds: Annotated[float | None, typer.Option(min=0, callback=finite, help="Stop after this long.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Skip the jobs that have a result in --out.")] = False,

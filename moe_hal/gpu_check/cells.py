@@ -115,12 +115,20 @@ def _dirty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
     return memory
 
 
-def _whole(layer: Layer, router: Tensor, experts: Experts, device: str) -> Contender:
+def layer_holding(layer: Layer, router: Tensor, experts: Experts, device: str) -> MoE:
+    """Its weights stay where they are."""
     sizes = layer.hidden, layer.width, layer.experts, layer.top_k
     with torch.device("meta"):
         module = MoE(
             *sizes, activation=layer.activation, renormalize=True, expert_bias=layer.gpt_oss, device=device, dtype=DTYPE
         )
-    weights = {f"experts.{name}": tensor for name, tensor in experts._asdict().items() if tensor is not None}
-    module.eval().load_state_dict({"router.weight": router, **weights}, assign=True)
+    floats = {f"experts.{name}": part for name, part in experts._asdict().items() if isinstance(part, Tensor)}
+    module.eval().load_state_dict({"router.weight": router, **floats}, assign=True, strict=False)
+    if not isinstance(experts.w13, Tensor):
+        module.experts.set_weights(experts.w13, experts.w2)
+    return module
+
+
+def _whole(layer: Layer, router: Tensor, experts: Experts, device: str) -> Contender:
+    module = layer_holding(layer, router, experts, device)
     return Contender("MoE", Storage(), experts, lambda batch: module(batch.x))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from moe_hal.gpu_check import benchmark, suite
+from moe_hal.gpu_check import benchmark, cpu_experts, suite
 from moe_hal.gpu_check.log import GOOD_OUTCOMES, Log, Result
 from moe_hal.gpu_check.settings import Settings
 from moe_hal.gpu_check.summary import first_line, summary
@@ -14,7 +14,7 @@ from moe_hal.gpu_check.worker import Stage
 SUMMARY_FILE = "summary.txt"
 STAGES = (
     *(benchmark.SMOKE, benchmark.CHECKS, benchmark.TIMINGS, benchmark.TILING_CHECKS, benchmark.TILING_TIMINGS),
-    *(suite.CASES, suite.REPORT),
+    *(cpu_experts.CPU_EXPERTS, suite.CASES, suite.REPORT),
 )
 PARTS = tuple(dict.fromkeys(stage.part for stage in STAGES))
 

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from moe_hal.gpu_check import goals
 from moe_hal.gpu_check.benchmark import EAGER, REPLAYED, TILING_TIMINGS, TIMINGS, job_name
+from moe_hal.gpu_check.cpu_experts import CPU_EXPERTS
 from moe_hal.gpu_check.goals import microseconds, percent_of_copy, teraflops
 from moe_hal.gpu_check.log import FILE, Log, Result, StageLog
 
@@ -32,6 +33,11 @@ def first_line(result: Result) -> str:
 def _pieces(log: Log, device: str) -> Iterator[object]:
     stages = {stage: found for (owner, stage), found in log.stages.items() if owner == device}
     yield f"\n== {device} =="
+    if beside := log.passes(device, CPU_EXPERTS.name):
+        table = _table("with the experts on the CPU", "eager µs" + ", EMULATED" * stages[CPU_EXPERTS.name].emulated)
+        for cell, timing in beside.items():
+            table.add_row(cell, f"{microseconds(timing):.1f}")
+        yield table
     if timings := log.passes(device, TIMINGS.name):
         found = stages[TIMINGS.name]
         yield f"{found.layer}, in bf16" + "; EMULATED, so no time here is a card's" * found.emulated

@@ -10,6 +10,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from moe_hal.backend.selection import Device
 from moe_hal.layers import weight_loading
+from moe_hal.layers.host import has_own_forward
 from moe_hal.layers.weight_slots import WeightSlot
 from moe_hal.ops.linear import linear, torch_is_faster
 from moe_hal.weights.stored import StoredWeight
@@ -72,7 +73,7 @@ def is_ordinary(module: nn.Module) -> bool:
     if type(module) not in _OURS or getattr(module, "max_norm", None) is not None:
         return False
     own = next((vars(module)[name] for name in _FORWARDS if name in vars(module)), None)
-    return own is None or getattr(own, "__func__", None) in _FORWARD_FUNCTIONS
+    return not has_own_forward(module) or getattr(own, "__func__", None) in _FORWARD_FUNCTIONS
 
 
 def adopt(module: nn.Module) -> None:

@@ -16,6 +16,7 @@ from moe_hal.ops.plans import Call, OneRun, Output, View
 from moe_hal.ops.weight_arguments import as_weight, is_transposed, kept_weight, weight_arguments, weight_schema
 from moe_hal.ops.weight_grad import sum_runs, weight_grad
 from moe_hal.storage import check_storage
+from moe_hal.tracing import constant_when_compiled
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.operand import Weight
 from moe_hal.weights.stored import StoredWeight
@@ -55,12 +56,9 @@ def torch_is_faster(weight: Tensor, device: Device = None) -> bool:
     return not _beats_torch("" if device is None else checks.device_name(device), weight.device, dtype)
 
 
+@constant_when_compiled
 def _beats_torch(requested: str, device: torch.device, dtype: torch.dtype) -> bool:
     return device.type != "meta" and dtype in backend_for(requested, device).kernels.beats_torch
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that importing Dynamo takes.
-vars(_beats_torch)["_dynamo_marked_constant"] = True
 
 
 def _validate(x: Tensor, bias: Tensor | None, *rest: Any) -> Call:

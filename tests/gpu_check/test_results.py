@@ -120,7 +120,7 @@ def test_a_graph_is_timed_only_if_it_holds_the_work(graphs):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--parts", "lunch"], "--parts takes any of smoke,bench,suite"),
+        (["--parts", "lunch"], "--parts takes any of smoke,bench,cpu-experts,suite"),
         (["--formats", "int3"], "a format must be one of"),
         (["--tokens", "0"], "--tokens must be positive"),
         (["--preset", "1,2"], "the layer must be one of"),

@@ -18,6 +18,7 @@ from moe_hal.integrations.peft.loading import check_fits
 from moe_hal.integrations.peft.stand_ins import needs_stand_in, stand_in, standing_in
 from moe_hal.integrations.peft.targets import ARGUMENTS, check_targets, is_sharded, takes_lora
 from moe_hal.layers.expert_weights import ExpertWeights
+from moe_hal.layers.host import keep_adapters_on_host
 from moe_hal.layers.linear import DenseMatrix
 from moe_hal.layers.shortcuts import member
 from moe_hal.layers.weight_slots import WeightSlot
@@ -73,6 +74,7 @@ def _inject_adapter(
     earlier = set(model.parameters())
     with standing_in(model):
         original(tuner, model, adapter_name, *arguments, **options)
+    keep_adapters_on_host(model)
     if sharded:
         from moe_hal.parallel.adapters import start_alike  # It takes a second to import.
 

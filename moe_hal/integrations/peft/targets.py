@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import torch
 from torch import nn
 
 from moe_hal.layers.expert_weights import BIASES, WEIGHTS, ExpertWeights
+from moe_hal.layers.host import has_own_forward
 from moe_hal.layers.shortcuts import member
+from moe_hal.tracing import constant_when_compiled
 from moe_hal.weights.stored import StoredWeight
 
 # The argument of `fused_experts` that adapts each weight, in moe_hal's layers and in transformers' experts.
@@ -59,7 +60,7 @@ def takes_lora(module: Any, name: str) -> bool:
     """Whether calling `module` with a `Lora` for this weight would reach `fused_experts`."""
     if name not in ARGUMENTS or not runs_on_moe_hal(module) or not _passes_on(type(module).forward):
         return False
-    if "forward" in module.__dict__ and "_hf_hook" not in module.__dict__:  # accelerate's passes on every argument.
+    if has_own_forward(module) and "_hf_hook" not in module.__dict__:  # accelerate's passes on every argument.
         return False
     if isinstance(module, ExpertWeights):
         return True
@@ -67,7 +68,7 @@ def takes_lora(module: Any, name: str) -> bool:
     return not (module.__dict__.get("_is_expert_parallel") or hasattr(member(module, name), "placements"))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _passes_on(forward: Callable[..., Any]) -> bool:
     return _is_ours_or_transformers(forward)
 

@@ -5,6 +5,7 @@ from moe_hal.integrations.transformers import attention, families, growing_cache
 from moe_hal.integrations.transformers.checkpoints import load_quantized
 from moe_hal.integrations.transformers.compiled_decoding import compile_decoding
 from moe_hal.integrations.transformers.experts import register
+from moe_hal.integrations.transformers.host_experts import keep_experts_on_cpu
 from moe_hal.integrations.transformers.linears import dense_bytes, replace_linears
 from moe_hal.integrations.transformers.quantize_model import expert_bytes, quantize_experts
 
@@ -12,6 +13,7 @@ __all__ = [
     "compile_decoding",
     "dense_bytes",
     "expert_bytes",
+    "keep_experts_on_cpu",
     "load_quantized",
     "quantize_experts",
     "register",

@@ -104,7 +104,7 @@ def load_adapter(model: Any, name: str) -> None:
 
     name = _resolve(name, "adapter")
     with _explaining(f"cannot load adapter {name!r}"):
-        PeftModel.from_pretrained(model, name, torch_device=str(model.device), strict_adapter_check="error")
+        PeftModel.from_pretrained(model, name, torch_device="cpu", strict_adapter_check="error")
 
 
 def _load_share(name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None, split: str) -> Any:

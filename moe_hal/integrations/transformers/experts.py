@@ -11,6 +11,7 @@ from moe_hal.backend.selection import Device, get_backend
 from moe_hal.integrations.transformers.activations import fusable_activation
 from moe_hal.integrations.transformers.families.adoption import IMPLEMENTATION, adopt
 from moe_hal.integrations.transformers.weights import Part, has_separate_matrices, read_matrix, read_weights
+from moe_hal.layers.host import backend_on_host, is_on_host
 from moe_hal.layers.linear import Linear
 from moe_hal.ops.checks import autocasting, check_flag
 from moe_hal.ops.combine import combine
@@ -74,6 +75,8 @@ def experts_forward(
     part: Part = None,
 ) -> Tensor:
     """The weighted sum of each token's experts, in the type of `hidden_states`."""
+    if device is not None and is_on_host(module):
+        device = backend_on_host(device)
     if has_separate_matrices(module):
         y = _separate_matrices_forward(module, hidden_states, top_k_index, top_k_weights, device, quantize_activations)
         return y.to(hidden_states.dtype)

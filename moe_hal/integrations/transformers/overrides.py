@@ -32,6 +32,7 @@ from moe_hal.integrations.transformers.selection import check_as_configured, set
 from moe_hal.integrations.transformers.shards import regroup, shards_being_loaded
 from moe_hal.integrations.transformers.tying import check_resizable, extend_to_tied, tie_weights
 from moe_hal.layers import weight_loading
+from moe_hal.layers.host import keep_adapters_on_host
 from moe_hal.layers.linear import Linear, adopt, is_ordinary
 
 Method = Callable[..., Any]
@@ -102,6 +103,7 @@ def _load_adapter(
     # Its own error for a wrong shape names nothing. It writes this option into the settings, hence the copy.
     options |= {"ignore_mismatched_sizes": True} | ({"load_config": copy.copy(settings)} if settings else {})
     report = original(model, peft_model_id, adapter_name, *arguments, **options)
+    keep_adapters_on_host(model)  # It loads them onto the model's device.
     if report is not None:
         check_report(model, report, adapter_name or "default", waived)
     return report

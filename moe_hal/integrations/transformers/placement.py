@@ -1,25 +1,24 @@
 """Puts a model on the devices of a `device_map`, with its experts arriving a stack at a time.
 
-accelerate cannot offload quantised experts. Those that the map sends to the CPU or the disk run on the CPU instead,
-which also moves less than streaming them would.
+Quantised weights that the map sends to the CPU or the disk run on the CPU; see `moe_hal.integrations.device_maps`.
 """
 
 import atexit
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
 from transformers.integrations.accelerate import _get_device_map, check_and_set_device_map, expand_device_map
 
+from moe_hal.integrations.device_maps import hiding, holds_codes, with_sharers
 from moe_hal.integrations.transformers.matrices import expert_matrices
+from moe_hal.layers.host import keep_on_host
 from moe_hal.layers.weight_slots import AnyWeight
 from moe_hal.weights.formats import QuantizedWeight
 from moe_hal.weights.stored import replace_weight
@@ -67,15 +66,20 @@ class Placement:
             model.to(torch.device(devices.pop()))
             return
         from accelerate import dispatch_model
-        from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-        quantized = {matrix.module: key for key, matrix in expert_matrices(model).items() if matrix.is_quantized}
+        places = {path: self._device(path) for path, module in model.named_modules() if holds_codes(module)}
+        offloaded = with_sharers(model, (path for path, device in places.items() if device in ("cpu", "disk")))
+        for path, device in places.items():
+            if path in offloaded:
+                keep_on_host(model.get_submodule(path))
+            else:
+                model.get_submodule(path).to(torch.device(device))
         folder = self._own_folder if "disk" in devices else None
-        with _hiding(model, [key.rpartition(".")[0] for key in quantized.values()]):
-            dispatch_model(model, self.device_map, offload_dir=folder, skip_keys=model._skip_keys_device_placement)
-        for module, key in quantized.items():
-            device = torch.device("cpu" if self._device(key) == "disk" else self._device(key))
-            add_hook_to_module(module.to(device), AlignDevicesHook(device, io_same_device=True))
+        with hiding(model, offloaded):  # Or accelerate would write the codes to the disk a second time.
+            # It writes no index if nothing is left for the disk, and would then fail to read one.
+            index: dict[str, Any] | None = None if "disk" in map(self._device, model.state_dict()) else {}
+            options = {"offload_dir": folder, "offload_index": index, "skip_keys": model._skip_keys_device_placement}
+            dispatch_model(model, self.device_map, **options)
 
     def _device(self, key: str) -> Any:
         return expand_device_map(self.device_map, [key])[key] if self.device_map else "cpu"
@@ -98,15 +102,3 @@ class Placement:
         folder = tempfile.mkdtemp(dir=parent)
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return Path(folder)
-
-
-@contextmanager
-def _hiding(model: Any, paths: list[str]) -> Iterator[None]:
-    modules = {path: model.get_submodule(path) for path in paths}
-    try:
-        for path in modules:
-            model.set_submodule(path, nn.Identity())
-        yield
-    finally:
-        for path, module in modules.items():
-            model.set_submodule(path, module)

@@ -17,6 +17,7 @@ from moe_hal.integrations.transformers.key_mapping import locator
 from moe_hal.integrations.transformers.matrices import WEIGHT_NAMES, all_matrices, expert_matrices
 from moe_hal.integrations.transformers.model_config import QUANT_METHOD, ExpertsQuantizationConfig, update_config
 from moe_hal.integrations.transformers.tying import release_ties
+from moe_hal.layers.host import is_on_host
 from moe_hal.layers.weight_loading import read_quantized
 from moe_hal.layers.weight_slots import WeightSlot, replace_weights
 from moe_hal.weights.foreign.reading import check_scales
@@ -88,7 +89,7 @@ class ExpertsQuantizer(HfQuantizer):
             key, weight = self._found.popitem()
             places: dict[torch.device, tuple[WeightSlot, ...]] = {}
             for matrix in (matrices[each] for each in (key, *self._ties) if self._ties.get(each, each) == key):
-                device = weight.device if matrix.held.is_meta and _run_on_cpu(matrix.module) else matrix.held.device
+                device = weight.device if is_on_host(matrix.module) else matrix.held.device
                 places[device] = (*places.get(device, ()), matrix)
             replace_weights({slots: weight.to(device) for device, slots in places.items()})
         model.all_tied_weights_keys.update(self._ties)
@@ -129,11 +130,3 @@ def _check_scales(key: str, weight: QuantizedWeight) -> None:
         check_scales(weight.tensors())
     except ValueError as error:
         raise ValueError(f"cannot load {key}: {error}. {FETCH_AGAIN}") from error
-
-
-def _run_on_cpu(experts: Any) -> bool:
-    """Says whether they are offloaded. accelerate cannot stream codes to a device that had no room to keep them."""
-    hooks = [module._hf_hook for module in experts.modules() if hasattr(module, "_hf_hook")]
-    for hook in hooks:
-        hook.execution_device, hook.io_same_device = torch.device("cpu"), True
-    return bool(hooks)

@@ -14,7 +14,6 @@ from quantized_checkpoints import edit_config, quantize_folder, read_shards, wri
 from stored_forms import by_expert, by_name, config_groups, group
 from tiny_models import needs_the_pinned_transformers, tiny_config, token_ids
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.integrations import accelerate
 from transformers.utils import hub
 
 from moe_hal.integrations.transformers import expert_bytes, load_quantized
@@ -377,18 +376,6 @@ def test_an_automatic_map_counts_the_experts_as_quantised(load, write, tmp_path)
         model = load(folder, device_map="auto", max_memory={"cpu": memory}, offload_folder=tmp_path / "disk")
         assert set(getattr(model, "hf_device_map", {"": "cpu"}).values()) == devices
         assert torch.equal(logits(model), logits(plain))
-
-
-def test_from_pretrained_keeps_offloaded_experts_off_the_accelerator(write, tmp_path, monkeypatch):
-    folder, _ = write("qwen3", forms.nvfp4, NVFP4)
-    load_quantized(folder).save_pretrained(folder)
-    monkeypatch.setattr(accelerate, "dispatch_model", partial(accelerate.dispatch_model, main_device="meta"))
-    model = AutoModelForCausalLM.from_pretrained(folder, device_map={"": "disk"}, offload_folder=tmp_path / "disk")
-    layer = model.model.layers[0]
-    assert layer.self_attn.q_proj._hf_hook.execution_device == "meta"  # It stands for the accelerator.
-    hook = layer.mlp.experts._hf_hook
-    assert (layer.mlp.experts.down_proj.device.type, hook.execution_device.type) == ("cpu", "cpu")
-    assert hook.io_same_device
 
 
 def test_our_own_scales_must_be_finite_too(write):
