@@ -123,7 +123,7 @@ def write_checkpoint(root, family, layout):
     return quantize_folder(root, *LAYOUTS[layout])
 
 
-def quantize_folder(root, store, settings):
+def quantize_folder(root, store, settings, is_matrix=is_matrix):
     """Does the same for the float model in `root / "twin"`, whose weights it rounds."""
     folder, twin = root / "quantized", root / "twin"
     shutil.copytree(twin, folder, ignore=shutil.ignore_patterns("*.safetensors"))

@@ -21,6 +21,11 @@ PRELOADED = (
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.model_executor.models.granitemoe",
     "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors",
+    "vllm.model_executor.layers.quantization.quark.quark",
+    "vllm.model_executor.layers.quantization.modelopt",
+    "vllm.model_executor.layers.quantization.mxfp4",
+    "vllm.models.deepseek_v4",
+    "transformers.conversion_mapping",
 )
 
 

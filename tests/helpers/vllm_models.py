@@ -20,6 +20,8 @@ _COMMON = {
     "eos_token_id": None,
 }
 
+_YARN = {"rope_theta": 10000.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+
 SETTINGS = {
     "granitemoe": {"num_local_experts": 8, "tie_word_embeddings": True, "attention_multiplier": 0.125},
     # A shared expert with a gate of its own, and biases in attention.
@@ -29,6 +31,22 @@ SETTINGS = {
     # It weights each expert's input, and has a shared expert.
     "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 64},
     "llama": {},
+    # Its tensors have other names in transformers than in its checkpoints.
+    "mixtral": {"num_local_experts": 4},
+    # vLLM's CPU kernel for MLA takes only the published sizes of its latents.
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 96,
+        "first_k_dense_replace": 1,
+        "n_group": 2,
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "q_lora_rank": 48,
+        "head_dim": 64,
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, **_YARN},
+        "initializer_range": 0.1,
+    },
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from moe_hal.integrations.vllm import backend, internals, linears, refusals, summary
 from moe_hal.integrations.vllm.experts import FloatExperts
+from moe_hal.integrations.vllm.quantized import installation as quantized
 
 
 def install(requested: str | None) -> None:
@@ -15,6 +16,7 @@ def install(requested: str | None) -> None:
 @cache
 def _hook() -> None:
     internals.replace_float_experts(FloatExperts)
+    quantized.hook()  # It chooses methods, which the next hook must see.
     internals.around_choice_of_method(_check_layer, summary.check_method)
     internals.offer_cpu_linears(linears.float_kernel_for)
     internals.after_loading(summary.report)
