@@ -1,6 +1,8 @@
 """Adapters on quantised dense layers. PEFT runs them itself, beside the layer, but cannot change its codes."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -15,6 +17,26 @@ def is_plain_lora(wrapper: nn.Module) -> bool:
     kind = type(wrapper)
     is_lora = kind.__module__ == "peft.tuners.lora.layer" and kind.__name__ in ("Linear", "Embedding")
     return is_lora and not getattr(wrapper, "lora_variant", None)
+
+
+@contextmanager
+def codes_untargeted(tuner: Any, model: nn.Module) -> Iterator[None]:
+    """Codes are a module inside their layer, which a pattern such as `.*_proj.*` would match too."""
+    codes = {path for path, module in model.named_modules(remove_duplicate=False) if isinstance(module, StoredMatrix)}
+    matches = tuner._check_target_module_exists
+    vars(tuner)["_check_target_module_exists"] = lambda config, key: key not in codes and matches(config, key)
+    try:
+        yield
+    finally:
+        vars(tuner).pop("_check_target_module_exists", None)
+
+
+def follow_parameters(model: nn.Module) -> None:
+    """For after a cast of each parameter's `data`, which no module hears of."""
+    types = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    for module in model.modules() if len(types) == 1 else ():
+        if isinstance(module, StoredMatrix):
+            (module.float_type,) = types
 
 
 def check_mergeable(model: nn.Module) -> None:

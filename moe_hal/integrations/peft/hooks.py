@@ -49,6 +49,8 @@ def install(peft: Any) -> None:
     _extend(peft.utils.ModulesToSaveWrapper, "unload_and_optionally_merge_module", _unload_copy)
     for module in (peft, peft.utils, peft.utils.save_and_load, peft.peft_model):  # Each has imported it by name.
         _extend(module, "set_peft_model_state_dict", _set_state_dict)
+    for module in (peft, peft.utils, peft.utils.other):
+        _extend(module, "prepare_model_for_kbit_training", _prepare_for_kbit_training)
 
 
 def _extend(kind: Any, name: str, extension: Method) -> None:
@@ -72,7 +74,7 @@ def _inject_adapter(
     check_targets(model, tuner.peft_config[adapter_name])
     sharded = [module for module in model.modules() if is_sharded(module)]
     earlier = set(model.parameters())
-    with standing_in(model):
+    with standing_in(model), dense.codes_untargeted(tuner, model):
         original(tuner, model, adapter_name, *arguments, **options)
     keep_adapters_on_host(model)
     if sharded:
@@ -117,6 +119,12 @@ def _unload_copy(original: Method, wrapper: Any, *arguments: Any, **options: Any
     kept = original(wrapper, *arguments, **options)
     saved_modules.mark(kept, False)
     return kept
+
+
+def _prepare_for_kbit_training(original: Method, *arguments: Any, **options: Any) -> Any:
+    prepared = original(*arguments, **options)
+    dense.follow_parameters(prepared)
+    return prepared
 
 
 def _set_state_dict(

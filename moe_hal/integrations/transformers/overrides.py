@@ -83,10 +83,15 @@ def _load_from_state_dict(
     # Torch comes here before it loads any of the model's parts.
     original(model, state_dict, prefix, metadata, *arguments)
     if (files := shards_being_loaded()) or has_quantized_entries(state_dict) or has_quantized_weights(model):
-        matrices = {prefix + key: matrix for key, matrix in all_matrices(model).items()}
+        every = {prefix + key: matrix for key, matrix in all_matrices(model).items()}
+        # Dense floats that stay floats are torch's to check, since they may be a shard or another library's.
+        coded = {key.rpartition(".")[0] for key in (*state_dict, *files)}
+        matrices = {
+            key: slot for key, slot in every.items() if key in coded or slot.is_quantized or slot.name != "weight"
+        }
         regroup(state_dict, files, matrices)
         forms = weight_loading.read_forms(matrices, state_dict)
-        extend_to_tied(forms, matrices)
+        extend_to_tied(forms, every)
         weight_loading.drop_placeholders(matrices, state_dict)
         if weight_loading.take_forms(forms, weight_loading.assigned_type(model, state_dict, prefix, metadata)):
             update_config(model)

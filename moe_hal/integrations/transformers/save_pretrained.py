@@ -114,8 +114,11 @@ def _check_loadable(model: Any, keys: Collection[str]) -> None:
         fresh = model
     locate = locator(fresh)
     needed = set(expert_matrices(fresh))
-    if any(key.endswith(".weight.layout") for key in keys):
-        needed |= all_matrices(fresh).keys() - fresh.all_tied_weights_keys.keys()
+    if coded := [locate(key.removesuffix(".layout"))[0] for key in keys if key.endswith(".weight.layout")]:
+        places = set(map(_uncompiled, all_matrices(fresh)))
+        needed |= places - fresh.all_tied_weights_keys.keys()
+        for key in (key for key in coded if key not in places and key in fresh.state_dict()):
+            raise ValueError(f"{key} is quantised, but {type(model).__name__} needs it as floats; call dequantize()")
     if missing := sorted(set(map(_uncompiled, needed)) - {locate(key)[0] for key in keys}):
         raise ValueError(
             f"the checkpoint would lack {missing[0]}, and so could not be loaded; save every weight that the config "

@@ -1,10 +1,10 @@
 """PEFT's adapters on the layers of `replace_linears`."""
 
+import peft
 import pytest
 import torch
 from adapters import MATRICES, adapted, gradients
 from dense_twins import assert_same_logits, coded, logits, rounded, twin_of
-from peft import PeftModel
 from tiny_models import tiny_model, token_ids
 from torch import nn
 
@@ -30,7 +30,7 @@ def test_adapters_on_dense_codes_and_experts_train_and_load_as_on_floats(tmp_pat
     torch.optim.SGD(model.parameters(), 0.1).step()
     model.save_pretrained(tmp_path)
     for fresh in (base(), twin_of(base())):
-        assert_same_logits(PeftModel.from_pretrained(fresh, tmp_path), model)
+        assert_same_logits(peft.PeftModel.from_pretrained(fresh, tmp_path), model)
 
 
 def test_adapters_that_came_first_stay_in_floats():
@@ -38,6 +38,15 @@ def test_adapters_that_came_first_stay_in_floats():
     assert "base_model.model.model.layers.0.self_attn.q_proj.base_layer" in coded(model)
     assert not any("lora" in path for path in coded(model))
     assert_same_logits(model, adapted(rounded(), [], **TARGETS))
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ".*_proj.*"])
+def test_the_usual_qlora_recipe_trains(targets):
+    model = peft.prepare_model_for_kbit_training(rounded(dtype=torch.bfloat16))
+    model = adapted(model, [], target_modules=targets, modules_to_save=["lm_head"], exclude_modules=".*experts.*")
+    found = trained(model)
+    assert sum("self_attn" in key for key in found) == 16
+    assert all(grad.dtype == torch.float32 and grad.any() for grad in found.values())
 
 
 def test_merging_into_floats_is_pefts_own():

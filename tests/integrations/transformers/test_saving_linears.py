@@ -10,7 +10,7 @@ from tiny_models import tiny_model, token_ids
 from transformers import AutoModel, AutoModelForCausalLM
 from transformers.trainer_utils import load_sharded_checkpoint
 
-from moe_hal.integrations.transformers import load_quantized, quantize_experts
+from moe_hal.integrations.transformers import load_quantized, quantize_experts, replace_linears
 from moe_hal.integrations.transformers.checkpoints import load_whole
 
 BIASED = {"attention_bias": True}
@@ -40,6 +40,21 @@ def test_a_body_loads_from_the_whole_models_folder(tied, tmp_path):
     model = rounded(tied=tied)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(AutoModel.from_pretrained(tmp_path)(token_ids())[0], model.model(token_ids())[0])
+
+
+def test_tied_codes_take_the_type_that_is_asked_for(tmp_path):
+    model = rounded(tied=True)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert logits(loaded).dtype == loaded.lm_head.weight.dtype == torch.bfloat16
+
+
+def test_a_model_that_could_not_be_loaded_is_not_saved(tmp_path):
+    model = tiny_model("nemotron_h")
+    replace_linears(model.model.layers[0].mixer.out_proj, "int8", progress=False)  # Its parent reads the weight.
+    with pytest.raises(ValueError, match="needs it as floats"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("tied", [False, True])
