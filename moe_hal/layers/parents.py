@@ -31,7 +31,7 @@ def stop_ddp_around(modules: Collection[nn.Module]) -> None:
 def _refuse_training(*_: object) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
-            "the experts' weights were replaced after DDP wrapped them, so the ranks would train apart; wrap the model "
+            "some weights were replaced after DDP wrapped them, so the ranks would train apart; wrap the model "
             "after quantize, dequantize, set_weights, or a load that changes their format"
         )
 

@@ -51,7 +51,8 @@ def _check_current(optimizer: Optimizer) -> None:
         holder = note.place.holder()
         successor = None if holder is None else holder._parameters.get(note.name)
         if successor is not None and successor.grad is not None and not any(p is successor for p in parameters):
+            owner = "a dense layer's" if note.name == "weight" else "the experts'"
             raise RuntimeError(
-                f"this optimiser was made before the experts' {note.name} was replaced, so they would never train; "
+                f"this optimiser was made before {owner} {note.name} was replaced, so the new one would never train; "
                 "make it after shard_experts, dequantize, set_weights, or a load that changes their format"
             )

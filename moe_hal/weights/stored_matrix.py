@@ -24,6 +24,8 @@ class StoredMatrix(StoredWeight):
 
     def rows(self, ids: Tensor) -> Tensor:
         """The values of these rows, as `embedding` gives them. Only they are decoded."""
+        if not ids.numel():
+            return ids.new_empty((*ids.shape, self.shape[1]), dtype=self.float_type)
         whole, flat = self.unwrap().operand(), ids.reshape(-1)
         assert whole.scale is not None
         run, scale_rows = shape_of(whole)[1] // whole.parts, flat

@@ -96,9 +96,16 @@ def stored_forms():
     yield moe_hal.Nvfp4Weight(fp4.packed, fp4.scale, torch.rand(1, 2))
 
 
+def test_every_mxfp4_scale_decodes_as_torchs_type_which_inductor_lacks():
+    scale = torch.arange(256).to(torch.uint8)[:, None]
+    found = moe_hal.Mxfp4Weight.decode(scale, scale, torch.float32)[1]
+    assert_close(found, scale.view(torch.float8_e8m0fnu).float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_rows_are_those_of_the_whole_matrix():
     ids = torch.randperm(20).view(4, 5)
     for weight in stored_forms():
         assert torch.equal(StoredMatrix(weight).rows(ids), weight.dequantize()[0][ids])
+        assert StoredMatrix(weight).rows(ids[:0]).shape == (0, 5, 64)
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             StoredMatrix(weight).rows(torch.tensor([20]))

@@ -52,7 +52,9 @@ class Mxfp4Weight(QuantizedWeight):
 
     @staticmethod
     def decode(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return e2m1.values_of(codes, dtype), scale.view(torch.float8_e8m0fnu).float().to(dtype)
+        # Inductor has no float8_e8m0fnu. Its byte is fp32's exponent; at the ends, a mantissa bit gives 2^-127 or NaN.
+        bits = scale.int() << 23 | ((scale == 0) | (scale == 255)).int() << 22
+        return e2m1.values_of(codes, dtype), bits.view(torch.float32).to(dtype)
 
     @staticmethod
     def check_group_size(asked: int, columns: int) -> int:

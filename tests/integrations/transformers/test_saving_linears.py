@@ -1,13 +1,14 @@
 """Saving and loading models whose dense layers are quantised."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from dense_twins import assert_same_logits, coded, logits, rounded
 from safetensors.torch import load_file, save_file
 from tiny_models import tiny_model, token_ids
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.trainer_utils import load_sharded_checkpoint
 
 from moe_hal.integrations.transformers import load_quantized, quantize_experts, replace_linears
@@ -47,6 +48,14 @@ def test_tied_codes_take_the_type_that_is_asked_for(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert logits(loaded).dtype == loaded.lm_head.weight.dtype == torch.bfloat16
+
+
+def test_another_librarys_config_stays_and_cannot_describe_our_codes(tmp_path):
+    model, theirs = tiny_model("granite"), FineGrainedFP8Config()
+    model.hf_quantizer, model.config.quantization_config = SimpleNamespace(quantization_config=theirs), theirs
+    assert replace_linears(model, "int8", progress=False).config.quantization_config is theirs
+    with pytest.raises(ValueError, match="a config can name only one"):
+        model.save_pretrained(tmp_path)
 
 
 def test_a_model_that_could_not_be_loaded_is_not_saved(tmp_path):
