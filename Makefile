@@ -18,6 +18,7 @@ demo: setup
 # Waiting threads must sleep, or two workers' thread pools would spin against each other.
 test: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	@test -e $(VLLM)/installed || echo 'The tests of vLLM were skipped. `make vllm` builds their environment.'
 
 # The CPU tests on the oldest torch and transformers that pyproject.toml allows. CI does not run this.
 OLDEST := .toolchains/oldest
@@ -26,7 +27,7 @@ oldest:
 	$(OLDEST)/bin/pip install --quiet 'setuptools>=77' 'torch==2.10.*' 'transformers==5.17.*' --editable '.[dev]'
 	OMP_WAIT_POLICY=passive $(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile \
 		$(addprefix --ignore tests/backends/,cuda xpu metax) \
-		--ignore tests/layers/test_megatron.py --ignore tests/integrations/test_torchtitan.py
+		--ignore tests/layers/test_megatron.py --ignore tests/integrations/test_torchtitan.py --ignore tests/integrations/vllm
 
 # With the machine's own Python and torch, since a GPU machine may have no network to fill .venv from.
 OUT ?= build/gpu-check
@@ -45,4 +46,4 @@ format: setup
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-include backends/*/*.mk tests/integrations/vllm/environment/vllm.mk
+include backends/*/*.mk tools/vllm/vllm.mk

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 HELPERS = Path(__file__).parent
-PROGRAMS = HELPERS.parents[1] / ".toolchains/vllm/bin"
+ROOT = HELPERS.parents[1]
+PROGRAMS = ROOT / ".toolchains/vllm/bin"
 
 PROMPTS = [[(7 * place + 31 * length) % 251 for place in range(length)] for length in (19, 5, 12)]
 # Only so that a hung engine cannot hang the suite.
@@ -102,14 +103,19 @@ class Engines:
 
     def refusal(self, model, **options):
         """Why moe_hal stopped this engine's start."""
-        try:
-            self.generate(model, **options)
-        except JobFailedError as failure:
-            _, found, reason = str(failure).rpartition("UnservedError: ")
-            assert found, failure
-            return reason.splitlines()[0]
-        raise AssertionError("the engine started")
+        return reason_of(self.generate, model, **options)
 
     def close(self):
         os.killpg(self.host.pid, signal.SIGKILL)
         self.host.wait()
+
+
+def reason_of(start, *args, **kwargs):
+    """Why moe_hal stopped the job that `start` runs."""
+    try:
+        start(*args, **kwargs)
+    except JobFailedError as failure:
+        _, found, reason = str(failure).rpartition("UnservedError: ")
+        assert found, failure
+        return reason.splitlines()[0]
+    raise AssertionError("nothing was refused")

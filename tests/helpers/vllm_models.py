@@ -10,7 +10,7 @@ _COMMON = {
     "num_key_value_heads": 2,
     "head_dim": 32,
     "num_hidden_layers": 2,
-    "max_position_embeddings": 128,
+    "max_position_embeddings": 1024,
     "num_experts_per_tok": 2,
     "intermediate_size": 64,
     # Large enough that activations leave their linear range, so that a wrong one shows.

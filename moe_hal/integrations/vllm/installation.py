@@ -18,6 +18,7 @@ def _hook() -> None:
     internals.replace_float_experts(FloatExperts)
     quantized.hook()  # It chooses methods, which the next hook must see.
     internals.around_choice_of_method(_check_layer, summary.check_method)
+    internals.allow_ungated_experts()
     internals.offer_cpu_linears(linears.float_kernel_for)
     internals.after_loading(summary.report)
     # Otherwise a graph that was compiled with moe_hal would be loaded without it, and the reverse.

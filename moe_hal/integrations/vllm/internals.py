@@ -13,7 +13,12 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import (
+    FusedMoEConfig,
+    FusedMoEMethodBase,
+    RoutedExperts,
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import BaseModelLoader
@@ -43,6 +48,19 @@ def replace_float_experts(method: type) -> None:
     if (rival := op_registry_oot.get(name)) is not None:
         raise UnservedError("float experts", f"another plugin has claimed them, with {rival.__module__}")
     CustomOp.register_oot(method, name=name)
+
+
+def allow_ungated_experts() -> None:
+    """The last check of a layer's settings refuses these wherever vLLM has no kernel of its own for them."""
+
+    def check(original: Any, _: Any, args: Any, kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except NotImplementedError as error:
+            if "is_act_and_mul=False" not in str(error):
+                raise
+
+    wrapt.wrap_function_wrapper(FusedMoEConfig, "__post_init__", check)
 
 
 def around_choice_of_method(check_layer: Callable[[Any], None], check_method: Callable[[Any, Any], None]) -> None:

@@ -37,7 +37,8 @@ class FloatLinear:
     backend: str
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return linear(x, weight, bias, device=self.backend)
+        # Detached, it is no longer of vLLM's subclass, and so goes straight to its plan.
+        return linear(x, weight.detach(), bias, device=self.backend)
 
 
 def float_kernel_for(layer: nn.Module) -> FloatLinear | None:
