@@ -44,7 +44,7 @@ def check_mergeable(model: nn.Module) -> None:
     holders = Counter(id(module._modules.get("weight")) for module in model.modules())
     for path, wrapper in model.named_modules():
         layer: Any = wrapper._modules.get("base_layer")
-        if layer is not None and DenseMatrix(layer).is_quantized:
+        if layer is not None and isinstance(layer._modules.get("weight"), StoredMatrix):
             if holders[id(layer.weight)] > 1 or not isinstance(layer, nn.Linear):
                 raise _refusal(path, "is an embedding or tied to another layer")
             check_layer_mergeable(wrapper, path)

@@ -13,10 +13,10 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from moe_hal.integrations.peft import dense, merging, saved_modules
-from moe_hal.integrations.peft.factors import as_lora, joined
+from moe_hal.integrations.peft.factors import as_lora, for_each_expert, joined, transposed
 from moe_hal.integrations.peft.loading import check_fits
 from moe_hal.integrations.peft.stand_ins import needs_stand_in, stand_in, standing_in
-from moe_hal.integrations.peft.targets import ARGUMENTS, check_targets, is_sharded, takes_lora
+from moe_hal.integrations.peft.targets import ARGUMENTS, is_sharded, separate_matrices, takes_lora
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.host import keep_adapters_on_host
 from moe_hal.layers.linear import DenseMatrix
@@ -32,6 +32,8 @@ _MERGE = "_moe_hal_merge"
 
 def install(peft: Any) -> None:
     tuner, model = peft.tuners.tuners_utils.BaseTuner, peft.LoraModel
+    if hasattr(peft.tuners.lora, "ParamWrapper"):
+        _extend(peft.tuners.lora.ParamWrapper, "update_layer", _update_layer)
     if Version(peft.__version__).release < _OLDEST:
         _extend(tuner, "inject_adapter", _inject_in_old_peft)
         return
@@ -41,7 +43,6 @@ def install(peft: Any) -> None:
     model._remap_adapter_state_dict_for_load = classmethod(_extended(remap, _remap_for_load))
     for name, extension in (("forward", _forward), ("get_param", _get_param), ("merge", _merge), ("unmerge", _unmerge)):
         _extend(peft.tuners.lora.ParamWrapper, name, extension)
-    _extend(peft.tuners.lora.ParamWrapper, "update_layer", _update_layer)
     _extend(peft.tuners.lora.Linear, "merge", _merge)
     _extend(peft.tuners.lora.Linear, "unmerge", _unmerge)
     _extend(peft.tuners.lora.LoraLayer, "resolve_lora_variant", _resolve_variant)
@@ -71,7 +72,6 @@ def _inject_adapter(
     original: Method, tuner: Any, model: nn.Module, adapter_name: str, *arguments: Any, **options: Any
 ) -> None:
     saved_modules.check_saved_modules_train(model, tuner.peft_config[adapter_name])
-    check_targets(model, tuner.peft_config[adapter_name])
     sharded = [module for module in model.modules() if is_sharded(module)]
     earlier = set(model.parameters())
     with standing_in(model), dense.codes_untargeted(tuner, model):
@@ -88,7 +88,6 @@ def _inject_in_old_peft(
 ) -> None:
     config = tuner.peft_config[adapter_name]
     saved_modules.check_saved_modules_train(model, config)
-    check_targets(model, config)
     targets = {target.rpartition(".")[2] for target in getattr(config, "target_parameters", None) or ()}
     if any(needs_stand_in(module, target) for module in model.modules() for target in targets):
         raise ValueError("adapters on quantised or sharded experts need PEFT 0.22 or newer; run: pip install -U peft")
@@ -97,10 +96,12 @@ def _inject_in_old_peft(
 
 def _update_layer(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> None:
     """Without moe_hal, PEFT takes Llama 4's experts for [E, out, in]. Adapters' files must fit either way."""
-    if vars(_innermost(wrapper)).get("hides_transposition") and not wrapper._did_swap_in_out_features:
-        wrapper.in_features, wrapper.out_features = wrapper.out_features, wrapper.in_features
-        wrapper._did_swap_in_out_features = True
-    original(wrapper, *arguments, **options)
+    own = vars(_innermost(wrapper))
+    hidden = {"is_transposed": own.pop("is_transposed")} if own.get("hides_transposition") else {}
+    try:
+        original(wrapper, *arguments, **options)
+    finally:
+        own.update(hidden)
 
 
 def _copy_to_save(original: Method, wrapper: Any, *arguments: Any, **options: Any) -> None:
@@ -163,7 +164,10 @@ def _forward(original: Method, wrapper: Any, x: Tensor, *arguments: Any, **optio
         _check_peft_can_adapt(wrapper)
         return original(wrapper, x, *arguments, **options)
     if loras := _loras(wrapper, wrapper.active_adapters):
-        options[ARGUMENTS[name]] = joined(loras)
+        if separate_matrices(experts):
+            options["loras"] = options.get("loras", {}) | {name: joined(loras)}
+        else:
+            options[ARGUMENTS[name]] = joined(loras)
     return wrapper._modules["base_layer"](x, *arguments, **options)
 
 
@@ -241,6 +245,10 @@ def _loras(wrapper: Any, names: list[str]) -> list[Lora]:
     loras = [
         as_lora(member(a[n], "weight"), member(b[n], "weight"), wrapper.scaling[n], experts) for n in names if n in a
     ]
-    if wrapper.__dict__.get("_did_swap_in_out_features") and _innermost(wrapper).__dict__.get("is_transposed"):
-        return [Lora(lora.b.mT, lora.a.mT, lora.scale) for lora in loras]  # They adapt the weight as it lies.
+    own = _innermost(wrapper).__dict__
+    if "separate_matrices" in own and "moe_num_experts" in own:  # DBRX's, which lie end to end.
+        loras = [for_each_expert(lora, own["moe_num_experts"]) for lora in loras]
+    # These adapt the weight as it lies, by input and then by output.
+    if own.get("hides_transposition") or wrapper.__dict__.get("parameter_name") in own.get("transposed_matrices", ()):
+        return [transposed(lora) for lora in loras]
     return loras

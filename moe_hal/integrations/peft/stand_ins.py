@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from moe_hal.integrations.peft.targets import ARGUMENTS, is_quantized, is_sharded, parameter_names
+from moe_hal.integrations.peft.targets import is_matrix, is_quantized, is_sharded, parameter_names
 from moe_hal.layers.expert_weights import ExpertWeights
 from moe_hal.layers.weight_slots import WeightSlot
 
@@ -29,7 +29,7 @@ class _StandIn(nn.Parameter):
 
 
 def needs_stand_in(module: nn.Module, name: str) -> bool:
-    return name in ARGUMENTS and (is_quantized(module, name) or (is_sharded(module) and hasattr(module, name)))
+    return is_matrix(module, name) and (is_quantized(module, name) or (is_sharded(module) and hasattr(module, name)))
 
 
 def stand_in(module: Any, name: str) -> nn.Parameter:
@@ -37,8 +37,9 @@ def stand_in(module: Any, name: str) -> nn.Parameter:
     if isinstance(module, ExpertWeights):
         shape = module._whole_shape(name)
     else:
-        experts, rows, columns = slot.held.shape
-        shape = (experts, columns, rows) if module.is_transposed else (experts, rows, columns)
+        from moe_hal.integrations.transformers.matrices import ExpertMatrix  # transformers is optional.
+
+        shape = ExpertMatrix(module, name).float_shape
     value = torch.full((), torch.nan, dtype=slot.float_type, device=slot.held.device)
     result = _StandIn(value.expand(shape), slot.held.trainable if slot.is_quantized else slot.held.requires_grad)
     result.weight = slot.held

@@ -22,7 +22,17 @@ def parameter_names(module: nn.Module) -> tuple[str, ...]:
     """An experts module's, in the order that it makes them, which decides how PEFT nests its wrappers and keys."""
     if isinstance(module, ExpertWeights):
         return (*WEIGHTS, *BIASES)
-    return _TRANSFORMERS_NAMES if _is_from_transformers(module) else ()
+    return separate_matrices(module) or (_TRANSFORMERS_NAMES if _is_from_transformers(module) else ())
+
+
+def separate_matrices(module: nn.Module) -> tuple[str, ...]:
+    """DBRX's and JetMoE's, which take their adapters by name."""
+    names: tuple[str, ...] = module.__dict__.get("separate_matrices", ())
+    return names
+
+
+def is_matrix(module: nn.Module, name: str) -> bool:
+    return name in ARGUMENTS or name in separate_matrices(module)
 
 
 def runs_on_moe_hal(module: Any) -> bool:
@@ -32,7 +42,7 @@ def runs_on_moe_hal(module: Any) -> bool:
 
 
 def _is_from_transformers(module: nn.Module) -> bool:
-    return "is_transposed" in module.__dict__ and hasattr(module, "_apply_gate")
+    return bool(separate_matrices(module)) or ("is_transposed" in module.__dict__ and hasattr(module, "_apply_gate"))
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -44,21 +54,9 @@ def is_quantized(module: nn.Module, name: str) -> bool:
     return isinstance(module._modules.get(name), StoredWeight)
 
 
-def check_targets(model: nn.Module, config: Any) -> None:
-    """DBRX's and JetMoE's matrices are PEFT's own to adapt. Once they are codes, it would pass them over."""
-    endings = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
-    for path, module in model.named_modules():
-        for name in module.__dict__.get("separate_matrices", ()):
-            if is_quantized(module, name) and f".{path}.{name}".endswith(endings):
-                raise ValueError(
-                    f"PEFT cannot adapt {path}.{name} while it is quantised; call dequantize() on the model first, or "
-                    "target other layers"
-                )
-
-
 def takes_lora(module: Any, name: str) -> bool:
-    """Whether calling `module` with a `Lora` for this weight would reach `fused_experts`."""
-    if name not in ARGUMENTS or not runs_on_moe_hal(module) or not _passes_on(type(module).forward):
+    """Whether calling `module` with a `Lora` for this weight would reach our kernels."""
+    if not is_matrix(module, name) or not runs_on_moe_hal(module) or not _passes_on(type(module).forward):
         return False
     if has_own_forward(module) and "_hf_hook" not in module.__dict__:  # accelerate's passes on every argument.
         return False

@@ -6,8 +6,7 @@ it reads are read again on every call. Anyone else's function is always called.
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -17,9 +16,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from transformers import activations
 
+from moe_hal.integrations.transformers.trials import tried_once
 from moe_hal.layers.shortcuts import member
 from moe_hal.options import Activation
 from moe_hal.reference.formulas import activate
+from moe_hal.tracing import constant_when_compiled
 
 
 class _Gate(NamedTuple):
@@ -110,21 +111,14 @@ def _kind(act_fn: Any) -> str:
     return "gelu_tanh" if kind is nn.GELU and act_fn.approximate == "tanh" else _KINDS_BY_CLASS[kind]
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _known_gate(function: Callable[..., Any]) -> _Gate | None:
-    return _tried_once(_identify, function)  # type: ignore[no-any-return]
+    return tried_once(_identify, function)  # type: ignore[no-any-return]
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _is_as_named(kind: type, forward: Callable[..., Any]) -> bool:
-    return _tried_once(_computes_its_curve, kind, forward)  # type: ignore[no-any-return]
-
-
-@cache
-def _tried_once(trial: Callable[..., Any], *arguments: Any) -> Any:
-    """In a thread of its own, which has none of the caller's fake tensors, tracers, autocast or checkpoints' hooks."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(trial, *arguments).result()
+    return tried_once(_computes_its_curve, kind, forward)  # type: ignore[no-any-return]
 
 
 def _computes_its_curve(kind: type, forward: Callable[..., Any]) -> bool:

@@ -1,6 +1,6 @@
 """The function that transformers calls in place of an experts module's own `forward`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from moe_hal.ops.combine import combine
 from moe_hal.ops.experts_in_steps import experts_in_steps
 from moe_hal.ops.fused_experts import fused_experts
 from moe_hal.ops.grouped_gemm import grouped_gemm
+from moe_hal.ops.lora import update_in_steps
 from moe_hal.ops.permute import permute
 from moe_hal.weights.lora import Lora
 
@@ -72,13 +73,18 @@ def experts_forward(
     quantize_activations: bool = False,
     lora13: Lora | None = None,
     lora2: Lora | None = None,
+    loras: Mapping[str, Lora] | None = None,
     part: Part = None,
 ) -> Tensor:
-    """The weighted sum of each token's experts, in the type of `hidden_states`."""
+    """The weighted sum of each token's experts, in the type of `hidden_states`.
+
+    `loras` adapts separate matrices, by their names. `part` gives this rank's part of each sharded tensor.
+    """
     if device is not None and is_on_host(module):
         device = backend_on_host(device)
     if has_separate_matrices(module):
-        y = _separate_matrices_forward(module, hidden_states, top_k_index, top_k_weights, device, quantize_activations)
+        routes = top_k_index, top_k_weights
+        y = _separate_matrices_forward(module, hidden_states, *routes, loras or {}, device, quantize_activations)
         return y.to(hidden_states.dtype)
     w13, w2, b13, b2 = read_weights(module, part)
     x, ids = _in_type_of(w13, hidden_states), top_k_index
@@ -110,12 +116,20 @@ def experts_forward(
 
 
 def _separate_matrices_forward(
-    module: Any, x: Tensor, ids: Tensor, weights: Tensor, device: Device, quantize_activations: bool
+    module: Any, x: Tensor, ids: Tensor, weights: Tensor, loras: Mapping[str, Lora], device: Device, rounding: bool
 ) -> Tensor:
     """Each expert is one matrix, or a gate, an up and a down that share no tensor."""
-    first, *rest = (read_matrix(module, name) for name in module.separate_matrices)
-    rows, offsets, slots = permute(_in_type_of(first, x), ids, first.shape[0], device=device)
-    gemm = partial(grouped_gemm, offsets=offsets, quantize_activations=quantize_activations, device=device)
+    matrices = {name: read_matrix(module, name) for name in module.separate_matrices}
+    first, *rest = matrices
+    rows, offsets, slots = permute(_in_type_of(matrices[first], x), ids, matrices[first].shape[0], device=device)
+
+    def gemm(rows: Tensor, name: str) -> Tensor:
+        weight = matrices[name]
+        result = grouped_gemm(rows, weight, offsets, quantize_activations=rounding, device=device)
+        if name not in loras:
+            return result
+        return result + update_in_steps(name, rows, loras[name], weight.shape, offsets, device)
+
     result = gemm(rows, first)
     if rest:
         up, down = rest

@@ -1,11 +1,17 @@
 """Llama 4, DBRX and JetMoE, which do not go through transformers' experts interface, beside their own code."""
 
+import ast
 import copy
+import importlib
+import inspect
 import pickle
+import re
+import types
+from contextlib import nullcontext
 
 import pytest
 import torch
-from adapters import adapted, gradients
+from adapters import adapted, gradients, no_new_tensor_of
 from op_calls import Calls
 from quantized_checkpoints import LAYOUTS, edit_config, read_shards
 from rank_pools import run_on, world_mesh
@@ -19,8 +25,10 @@ from typer.testing import CliRunner
 
 from moe_hal import record_routes, replay_routes
 from moe_hal.cli import app
-from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts, register
+from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts, register, replace_linears
 from moe_hal.integrations.transformers.experts import experts_modules
+from moe_hal.integrations.transformers.families import dbrx, jetmoe, llama4
+from moe_hal.integrations.transformers.families.adoption import adopt
 from moe_hal.integrations.transformers.sharding import load_sharded
 from moe_hal.parallel import AllReduce, AllToAll, shard_experts
 
@@ -29,7 +37,8 @@ IDS = token_ids()
 # The products of a model of two layers, as calls of `fused_experts` and of `grouped_gemm`.
 PRODUCTS = {"llama4": (2, 0), "dbrx": (0, 6), "jetmoe": (2, 4)}
 TARGETS = {
-    "dbrx": ["mlp.w1", "mlp.w2"],
+    "llama4": ["experts.gate_up_proj", "experts.down_proj"],
+    "dbrx": ["mlp.w1", "mlp.v1", "mlp.w2"],
     "jetmoe": ["input_linear.weight", "output_linear.weight"],
 }
 VISION = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -245,6 +254,16 @@ def test_a_quantised_checkpoint_whose_experts_are_floats(family, tmp_path):
 
 
 @each_family
+def test_with_dense_layers_on_our_gemm_the_routers_stay_exact(family, tmp_path):
+    model = quantized(family)
+    routers = {key: value.clone() for key, value in model.state_dict().items() if ".router." in key}
+    replace_linears(model, "int8", progress=False).save_pretrained(tmp_path)
+    assert_close({key: model.state_dict()[key] for key in routers}, routers, rtol=0, atol=0)
+    assert_close(logits(model), logits(as_floats(model)), **CLOSE)
+    assert torch.equal(logits(load_quantized(tmp_path)), logits(model))
+
+
+@each_family
 def test_the_command_line(family, tmp_path):
     save_tiny_model(tmp_path, family)
     options = ["--max-new-tokens", "2", "--quantize", "int8"]
@@ -262,31 +281,54 @@ def test_a_model_compiles_to_one_graph(family):
     assert_close(step(model, compiled), step(model), **CLOSE)
 
 
+@each_family
 @pytest.mark.parametrize("rounded", [False, True])
-def test_llama4s_adapters_are_laid_out_as_without_moe_hal(rounded):
-    model = quantized("llama4") if rounded else tiny_model("llama4", "moe_hal")
-    theirs = as_floats(model) if rounded else tiny_model("llama4")
+def test_adapters_run_in_our_kernels_and_are_laid_out_as_without_moe_hal(family, rounded):
+    model = quantized(family) if rounded else tiny_model(family, "moe_hal")
+    theirs = as_floats(model) if rounded else tiny_model(family)
     for module in experts_modules(theirs):
-        module.is_transposed = module.hides_transposition = False  # As PEFT finds them in transformers' own.
-    model, theirs = adapted(model), adapted(theirs)
-    assert products(model) == (2, 0)
-    assert_close(step(model)["logits"], step(theirs)["logits"], **CLOSE)
-    assert_close(gradients(model), gradients(theirs), **CLOSE)
-    if not rounded:
-        assert_close(logits(model.merge_and_unload()), logits(theirs), **CLOSE)
-
-
-@pytest.mark.parametrize("family", ["dbrx", "jetmoe"])
-def test_peft_adapts_separate_matrices_while_they_are_floats(family):
-    model = adapted(tiny_model(family, "moe_hal"), TARGETS[family])
-    found = step(model)["logits"]
+        for name in ("is_transposed", "hides_transposition"):  # As PEFT finds transformers' own.
+            vars(module).pop(name, None)
+    model, theirs = adapted(model, TARGETS[family]), adapted(theirs, TARGETS[family])
+    with no_new_tensor_of((NUM_EXPERTS, 192, 32), (NUM_EXPERTS, 96, 32), (NUM_EXPERTS * 96, 32)):
+        found = step(model)["logits"]
     assert all(grad.any() for grad in gradients(model).values())
-    merged = model.merge_and_unload()
-    merged.set_experts_implementation("eager")
-    assert_close(found, logits(merged), **CLOSE)
-    assert not torch.allclose(found, logits(tiny_model(family)), atol=1e-2)
-    with pytest.raises(ValueError, match=r"PEFT cannot adapt .* while it is quantised"):
-        adapted(quantized(family), TARGETS[family])
+    if family != "dbrx":  # Its own code reads the weights past PEFT's wrappers, and fails.
+        step(theirs)
+        assert_close(gradients(model), gradients(theirs), **CLOSE)
+    theirs = theirs.merge_and_unload()
+    assert_close(found, logits(theirs), **CLOSE)
+    with pytest.warns(UserWarning, match="rounds them again") if rounded else nullcontext():
+        merged = as_floats(model.merge_and_unload()) if rounded else model.merge_and_unload()
+    assert_close(merged.state_dict(), theirs.state_dict(), rtol=0, atol=0.11 if rounded else 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [
+        (llama4, "routed_in = routed_in * router_scores", "routed_in = 1.5 * routed_in * router_scores"),
+        (dbrx, "gate_proj * up_proj", "gate_proj * (up_proj + 1)"),
+        (jetmoe, "torch.softmax(top_k_logits, dim=1)", "torch.sigmoid(top_k_logits)"),
+    ],
+)
+def test_a_release_whose_block_computes_something_else_is_refused(family, old, new):
+    short = family.__name__.rpartition(".")[2]
+    installed = importlib.import_module(f"transformers.models.{short}.modeling_{short}")
+    tree = ast.parse(inspect.getsource(installed).replace(old, new))
+    blocks = re.compile(r"Expert|Moe$|Mo[EA]$|FFN|Gating")
+    tree.body = [node for node in tree.body if isinstance(node, ast.ClassDef) and blocks.search(node.name)]
+    later = types.ModuleType("later")
+    vars(later).update(vars(installed))
+    exec(compile(tree, "later", "exec"), vars(later))
+    family.extend(later)
+
+    block, config, run = family._sample(later)
+    config._experts_implementation = "moe_hal"
+    adopt(block, config)
+    state = torch.get_rng_state()
+    with pytest.raises(ValueError, match="computes something else in this release"):
+        run(torch.ones(1, 1, 8))
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def shard_each_family(root):

@@ -6,9 +6,7 @@ Their modules, parameters and names stay as they are. A module that holds expert
 
 import wrapt
 
-from moe_hal.integrations.transformers.families import dbrx, jetmoe, llama4
-
 
 def extend_when_imported() -> None:
-    for name, family in (("dbrx", dbrx), ("jetmoe", jetmoe), ("llama4", llama4)):
-        wrapt.register_post_import_hook(family.extend, f"transformers.models.{name}.modeling_{name}")
+    for name in ("dbrx", "jetmoe", "llama4"):
+        wrapt.register_post_import_hook(f"{__name__}.{name}:extend", f"transformers.models.{name}.modeling_{name}")

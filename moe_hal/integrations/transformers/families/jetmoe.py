@@ -1,5 +1,6 @@
 """JetMoE has a module for each matrix: two in its MLP, and two more for its attention's queries and output."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from moe_hal.integrations.transformers.families.adoption import (
     serve,
     uses_moe_hal,
 )
+from moe_hal.integrations.transformers.families.blocks import EXPERTS, HIDDEN, TOP_K, WIDTH, replace_method
 from moe_hal.layers.shortcuts import member
 
 
@@ -20,12 +22,25 @@ def extend(code: Any) -> None:
         return
     serve(code.JetMoeParallelExperts, separate_matrices=("weight",), transposed_matrices=())
     divert(code.JetMoeTopKGating, "forward", _route, lambda *_, sort=True, **__: not sort)
-    divert(code.JetMoeMoE, "forward", _mlp, _is_served)
-    divert(code.JetMoeMoA, "map", _queries, _is_served)
-    divert(code.JetMoeMoA, "reduce", _attention_output, _is_served)
+    sample = partial(_sample, code)
+    replace_method(code.JetMoeMoE, "forward", _mlp, _is_served, sample)
+    replace_method(code.JetMoeMoA, "map", _queries, _is_served, sample)
+    replace_method(code.JetMoeMoA, "reduce", _attention_output, _is_served, sample)
 
 
-def _is_served(block: Any, *_: Any, **__: Any) -> bool:
+def _sample(code: Any) -> tuple[Any, Any, Any]:
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": WIDTH, "kv_channels": 6, "num_key_value_heads": 1}
+    config = code.JetMoeConfig(**sizes, num_local_experts=EXPERTS, num_experts_per_tok=TOP_K)
+    mlp, attention = code.JetMoeMoE(config), code.JetMoeMoA(config)
+
+    def run(x: Tensor) -> tuple[Tensor, ...]:
+        queries, logits, routes = attention.map(x)
+        return mlp(x), queries, logits, attention.reduce(queries, routes)
+
+    return nn.ModuleList([mlp, attention]), config, run
+
+
+def _is_served(block: Any) -> bool:
     return uses_moe_hal(block.input_linear) or uses_moe_hal(block.output_linear)
 
 
