@@ -21,6 +21,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, Llama4Config, Llama4ForConditionalGeneration, LlavaConfig
 from transformers import LlavaForConditionalGeneration as Llava
+from transformers.integrations.moe import ExpertsInterface
 from typer.testing import CliRunner
 
 from moe_hal import record_routes, replay_routes
@@ -128,11 +129,19 @@ def test_llama4_computes_only_the_chosen_experts(top_k):
 def test_a_loaded_model_switches_to_moe_hal_and_back(family, tmp_path):
     expected = logits(save_tiny_model(tmp_path, family))
     model = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="moe_hal")
-    assert products(model) == products(pickle.loads(pickle.dumps(model))) == PRODUCTS[family]
+    assert products(model) == PRODUCTS[family]
     for implementation in ("eager", "moe_hal", {"": "eager"}, {"": "moe_hal"}):
         model.set_experts_implementation(implementation)
         assert products(model) == (PRODUCTS[family] if "moe_hal" in str(implementation) else (0, 0))
         assert_close(logits(model), expected, **CLOSE)
+
+
+@each_family
+def test_a_pickle_brings_moe_hal_only_if_the_model_is_set_to_it(family, monkeypatch):
+    assert b"moe_hal" not in pickle.dumps(tiny_model(family))
+    pickled = pickle.dumps(tiny_model(family, "moe_hal"))
+    monkeypatch.delitem(ExpertsInterface._global_mapping, "moe_hal")
+    assert products(pickle.loads(pickled)) == PRODUCTS[family]
 
 
 def test_llama4_inside_its_vision_model(tmp_path):

@@ -31,6 +31,20 @@ def serve(kind: type, **description: Any) -> None:
     """Teaches the interface's call to a class that holds experts' matrices. Its own has another count of arguments."""
     _DESCRIPTIONS[kind] = description | {"_is_expert_parallel": False}
     divert(kind, "forward", _forward, _has_routes)
+    divert(kind, "__getstate__", _state_that_registers, uses_moe_hal)
+
+
+class _Registration:
+    """Unpickling it imports and registers moe_hal, without which the model would quietly run its own code."""
+
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        from moe_hal.integrations.transformers.experts import ensure_registered  # That file imports this one.
+
+        return ensure_registered, ()
+
+
+def _state_that_registers(module: Any) -> dict[str, Any]:
+    return nn.Module.__getstate__(module) | {"_registration": _Registration()}  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _has_routes(module: Any, *arguments: Any, **options: Any) -> bool:
