@@ -36,12 +36,16 @@ class Plan(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """Which projection of how many, and which expert, or None for all at once."""
+    """Which projection of how many, and which expert, or None for all at once.
+
+    A `Linear`'s weight is [out, in], whichever way the model's own experts lie.
+    """
 
     target: str
     projection: int = 0
     projections: int = 1
     expert: int | None = None
+    is_linear: bool = False
 
 
 def plan_for(skeleton: Any, keys: Iterable[str]) -> Plan:
@@ -119,7 +123,7 @@ def _place_by_expert(name: str, locate: Locator, experts: dict[str, ExpertMatrix
             f"cannot load {name}: {type(owner).__name__} is supported only with its experts fused in one tensor. "
             f"{USE_ANOTHER_RELEASE}, with fused experts"
         )
-    return place
+    return place._replace(is_linear=True)
 
 
 def _stack(key: str, matrix: ExpertMatrix, places: list[tuple[_Place, StoredMatrix]]) -> Stack:
@@ -135,8 +139,7 @@ def _stack(key: str, matrix: ExpertMatrix, places: list[tuple[_Place, StoredMatr
                 f"{FETCH_AGAIN}"
             )
         projections.append([members[expert] for expert in wanted])
-    # A matrix for each expert is a `Linear`'s weight, whichever way the model's own lie.
-    stack = Stack(matrix.shape, projections, matrix.is_transposed and any(place.expert is None for place, _ in places))
+    stack = Stack(matrix.shape, projections, matrix.is_transposed and not places[0][0].is_linear)
     used = {member.name for member in stack.members}
     if spare := [stored.name for _, stored in places if stored.name not in used]:
         raise ValueError(f"{key} has {count} experts, which leaves no place for {spare[0]}. {FETCH_AGAIN}")

@@ -132,6 +132,8 @@ def _turned(layout: str, parts: Parts, schemes: _Schemes) -> tuple[Parts, _Schem
         raise _UnsupportedError("it is packed and stored transposed, so its groups do not lie along its inputs")
     axes = parts["codes"].ndim
     turned = {part: each.mT if each.ndim == axes and part != "factor" else each for part, each in parts.items()}
+    if any(scheme.by_output for scheme in schemes.applying):  # FBGEMM turns those of Llama 4's gate and up only.
+        turned["scale"] = parts["scale"].reshape(*turned["codes"].shape[:-1], 1)
     if parts["codes"].dtype in floats.FP4_PAIR_TYPES:
         turned = {part: each.contiguous() for part, each in turned.items()}
 

@@ -24,6 +24,7 @@ class Scheme:
         block: The rows and columns that share a scale, if rows do.
         packing: How `qweight` is laid out: "gptq", "gptq_v2" or "awq".
         unreadable: The form, if its values cannot even be worked out.
+        by_output: There is a scale for each output, whichever axis they are stored along.
     """
 
     bits: int | None = None
@@ -33,6 +34,7 @@ class Scheme:
     act_order: bool = False
     packing: str | None = None
     unreadable: str | None = None
+    by_output: bool = False
 
     @property
     def only_as_floats(self) -> str | None:

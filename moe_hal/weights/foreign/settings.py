@@ -196,7 +196,8 @@ def _optional_int(value: Any) -> int | None:
 
 
 _METHODS: dict[str, Callable[[Config], Settings]] = {
-    **dict.fromkeys(("fp8", "fbgemm-fp8", "mxfp4"), _fp8),
+    **dict.fromkeys(("fp8", "mxfp4"), _fp8),
+    "fbgemm-fp8": lambda config: Settings([Scheme(by_output=True)]),
     "mxfp8": lambda config: _fp8({**config, "weight_block_size": MX_BLOCK}),
     **dict.fromkeys(("auto-round", "intel/auto-round"), _auto_round),
     "gptq": _gptq,

@@ -239,9 +239,22 @@ def test_llama4s_quantised_checkpoints(layout, tmp_path):
     assert_close(logits(model), logits(twin), rtol=1e-2 if layout == "packed-int4" else 1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("width", [32, 96])
+def test_fbgemms_llama4_has_a_scale_for_each_output_along_either_axis(width, tmp_path):
+    twin = save_tiny_model(tmp_path, "llama4", intermediate_size=width)
+    tensors = {key: tensor.clone() for key, tensor in twin.state_dict().items()}
+    for key in [key for key in tensors if ".experts." in key]:
+        parts, twin.get_parameter(key).data = LAYOUTS["transposed-channel-fp8"][0](key, tensors[key])
+        scale = parts[f"{key}_scale"]
+        tensors |= parts | {f"{key}_scale": scale.mT if key.endswith("down_proj") else scale}
+    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config={"quant_method": "fbgemm_fp8"})
+    assert_close(logits(load_quantized(tmp_path, dtype=torch.float32)), logits(twin), **CLOSE)
+
+
 @pytest.mark.parametrize("family", ["dbrx", "jetmoe"])
-def test_a_quantised_checkpoint_whose_experts_are_floats(family, tmp_path):
-    """Quantisers round `Linear` layers, which these experts are not."""
+def test_dbrx_and_jetmoe_from_quantised_checkpoints(family, tmp_path):
+    """Most quantisers round only `Linear` layers, which these experts are not."""
     twin, (store, settings) = save_tiny_model(tmp_path, family), LAYOUTS["channel-fp8"]
     tensors = read_shards(tmp_path)
     edit_config(tmp_path, quantization_config=settings)
@@ -260,6 +273,13 @@ def test_a_quantised_checkpoint_whose_experts_are_floats(family, tmp_path):
     if family == "dbrx":
         with pytest.raises(ValueError, match="w1: quantised experts that lie end to end"):
             load_with_codes("mlp.w1")
+    else:
+        store = LAYOUTS["block-fp8"][0]
+        edit_config(tmp_path, quantization_config=LAYOUTS["block-fp8"][1])
+        tensors = {key: tensor.clone() for key, tensor in twin.state_dict().items()}
+        model = load_with_codes("_linear.weight")
+        assert set(expert_bytes(model)) == {"fp8"}
+        assert_close(logits(model), logits(twin), **CLOSE)
 
 
 @each_family

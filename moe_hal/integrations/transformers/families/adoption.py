@@ -44,7 +44,8 @@ class _Registration:
 
 
 def _state_that_registers(module: Any) -> dict[str, Any]:
-    return nn.Module.__getstate__(module) | {"_registration": _Registration()}  # type: ignore[no-any-return, no-untyped-call]
+    state: dict[str, Any] = nn.Module.__getstate__(module)
+    return state | {"_registration": _Registration()}
 
 
 def _has_routes(module: Any, *arguments: Any, **options: Any) -> bool:
