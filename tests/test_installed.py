@@ -39,7 +39,7 @@ class Scratch:
 
         # Building writes into the source tree, so it gets a copy.
         source = root / "source"
-        for name in ("moe_hal", "backends"):
+        for name in ("moe_hal", "moe_hal_vllm", "backends"):
             shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
         for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / name, source)
