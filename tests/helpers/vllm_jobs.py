@@ -3,6 +3,9 @@
 import dataclasses
 import gc
 import importlib
+import multiprocessing
+import os
+import socket
 from collections import Counter
 
 import torch
@@ -32,6 +35,24 @@ def generate_and_count_copies(model, prompts, **options):
 def generate_with_adapter(model, adapter, prompts, **options):
     engine = start_engine(model, enable_lora=True, **options)
     return continue_prompts(engine, prompts, 4, lora_request=LoRARequest("adapter", 1, str(adapter)))
+
+
+def start_data_parallel(model):
+    """Starts two ranks, as vLLM's own example does, and fails if either does."""
+
+    def start_rank(rank):
+        os.environ.update(VLLM_DP_RANK=str(rank), VLLM_DP_RANK_LOCAL=str(rank))
+        start_engine(model)
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    os.environ.update(VLLM_DP_SIZE="2", VLLM_DP_MASTER_IP="127.0.0.1", VLLM_DP_MASTER_PORT=str(port))
+    ranks = [multiprocessing.get_context("fork").Process(target=start_rank, args=(rank,)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0, 0]
 
 
 def _formulas():

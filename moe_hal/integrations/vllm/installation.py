@@ -30,3 +30,7 @@ def _check_layer(layer: Any) -> None:
     engine = internals.engine_config()
     backend.serving_backend(engine.device_config.device)
     refusals.check_options(layer, engine)
+    if layer.moe_config.dp_size > 1 and not internals.can_gather_tokens():
+        raise refusals.UnservedError(
+            "--data-parallel-size", "this vLLM cannot gather tokens between such workers. Use --tensor-parallel-size"
+        )

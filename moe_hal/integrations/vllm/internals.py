@@ -11,6 +11,8 @@ import wrapt
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_dp_group
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.logger import init_logger
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers.fused_moe import (
@@ -40,6 +42,11 @@ def engine_config() -> Any:
 
 def wants_batch_invariance() -> bool:
     return bool(envs.VLLM_BATCH_INVARIANT)
+
+
+def can_gather_tokens() -> bool:
+    """Whether data-parallel workers can pool their tokens. On a CPU, 0.32 finds that it cannot at the first request."""
+    return type(get_dp_group().device_communicator).all_gatherv is not DeviceCommunicatorBase.all_gatherv
 
 
 def replace_float_experts(method: type) -> None:

@@ -117,6 +117,10 @@ def test_an_engine_that_cannot_be_served_does_not_start(engines, granite, option
     assert reason in engines.refusal(granite[0], **options)
 
 
+def test_data_parallelism_stops_at_the_start_and_not_at_the_first_request(engines, granite):
+    assert "--data-parallel-size" in reason_of(engines.call, "vllm_jobs:start_data_parallel", granite[0])
+
+
 def test_a_model_with_nothing_to_serve_does_not_start(engines, tmp_path):
     save_model("llama", tmp_path)
     assert "LlamaForCausalLM: it has no experts" in engines.refusal(tmp_path, dtype="float32")
