@@ -90,3 +90,17 @@ def test_generated_routes_are_those_of_the_whole_sequences(family):
     found, expected = (each.routes.unflatten(0, sequences.shape).sort().values for each in (sampled, whole))
     assert torch.equal(found[:, :-1], expected[:, :-1])
     assert (found[:, -1] == -1).all()
+
+
+@pytest.mark.parametrize("family", ["llama4", "dbrx"])
+def test_checkpointing_replays_after_the_block(family):
+    model = model_of(family).train()
+    routes = torch.rand(IDS.numel(), 2, NUM_EXPERTS).topk(TOP_K).indices
+    with replay_routes(model, routes):
+        expected = step(model)
+    model.zero_grad()
+    enable_checkpointing(model)
+    with replay_routes(model, routes):
+        loss = model(IDS, labels=IDS, use_cache=False).loss
+    loss.backward()
+    assert_close({"loss": loss} | {name: p.grad for name, p in model.named_parameters()}, expected)
