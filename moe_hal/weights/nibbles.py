@@ -6,7 +6,7 @@ from torch import Tensor
 
 def pack_nibbles(codes: Tensor) -> Tensor:
     """uint8 [..., n] of values below 16, as uint8 [..., n/2]."""
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return torch.add(codes[..., 0::2], codes[..., 1::2], alpha=16)
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from moe_hal.weights.formats import FORMAT_TYPES, FORMATS, QuantizedWeight
 from moe_hal.weights.nibbles import pack_nibbles
 
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# The search passes over its values many times, so each thread takes as many as stay in its core's cache. An
+# The search passes over its values many times, so each thread takes as many as stay in the cache. An
 # accelerator takes enough to hide its launches.
-_ELEMENTS_FOR_A_THREAD = 2**17
+_ELEMENTS_FOR_A_THREAD = 2**18
 _ELEMENTS_FOR_AN_ACCELERATOR = 2**24
 
 
@@ -50,7 +50,7 @@ def check_finite(weight: Tensor, name: str = "weight") -> None:
         return
     check_storage(name, weight)
     for expert, matrix in enumerate(weight.detach()):
-        if not torch.stack((matrix.amin(), matrix.amax())).float().isfinite().all():
+        if not torch.stack((matrix.mT if matrix.mT.is_contiguous() else matrix).aminmax()).float().isfinite().all():
             row, column = matrix.float().isfinite().logical_not_().nonzero()[0].tolist()
             raise ValueError(
                 f"{name}[{expert}, {row}, {column}] is {matrix[row, column].item()}; only numbers that are finite in "

@@ -28,3 +28,8 @@ def bounded(span: Tensor, steps: float, ceiling: Tensor | float, dtype: torch.dt
 def nonzero(divisor: Tensor) -> Tensor:
     """Only a group of zeros has a zero divisor, and any other number divides it as well."""
     return divisor.masked_fill(divisor == 0, 1)
+
+
+def as_bytes(codes: Tensor) -> Tensor:
+    """Whole floats as uint8, in two's complement. On a CPU these two casts take a third of the time of a direct one."""
+    return codes.to(torch.int16).to(torch.uint8)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moe_hal.weights.formats.base import WHOLE_ROW, check_codes, check_grid, check_type
 from moe_hal.weights.nibbles import unpack_nibbles
+from moe_hal.weights.rounding import as_bytes
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 LARGEST = MAGNITUDES[-1]
@@ -35,19 +36,26 @@ def values_of(packed: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.cat((magnitudes, -magnitudes))[unpack_nibbles(packed).int()]
 
 
-def nearest_codes(magnitudes: Tensor, signs_from: Tensor) -> Tensor:
-    return _positions(magnitudes).to(torch.uint8).add_(signs_from.signbit().view(torch.uint8), alpha=_SIGN)
+class Rounder:
+    """Rounds magnitudes of one shape again and again, in two buffers that stay in the cache."""
 
+    def __init__(self, like: Tensor) -> None:
+        self._codes, self._spare = torch.empty_like(like), torch.empty_like(like)
 
-def rounding_error(magnitudes: Tensor) -> Tensor:
-    """The length of what each group loses, as [G, 1]."""
-    codes = _positions(magnitudes)
-    nearest = torch.maximum(codes / 2, codes - 2).clamp_(min=codes.mul_(2).sub_(8))
-    error: Tensor = torch.linalg.vector_norm(nearest.sub_(magnitudes), dim=1, keepdim=True)
-    return error
+    def nearest_codes(self, magnitudes: Tensor, signs_from: Tensor) -> Tensor:
+        return as_bytes(self._positions(magnitudes)).add_(signs_from.signbit().view(torch.uint8), alpha=_SIGN)
 
+    def error(self, magnitudes: Tensor) -> Tensor:
+        """The length of what each group loses, as [G, 1]."""
+        codes = self._positions(magnitudes)
+        # The three lines again: c / 2, c - 2 and 2c - 8.
+        nearest = torch.mul(codes, 0.5, out=self._spare).clamp_(min=codes.sub_(2))
+        nearest.clamp_(min=codes.sub_(2).mul_(2))
+        error: Tensor = torch.linalg.vector_norm(nearest.sub_(magnitudes), dim=1, keepdim=True)
+        return error
 
-def _positions(magnitudes: Tensor) -> Tensor:
-    """The nearest code, as a float. Codes rise along three lines: by 2 a unit up to 2, by 1 up to 4, and then by ½."""
-    position = torch.minimum(2 * magnitudes, magnitudes + 2)
-    return position.clamp_(max=(magnitudes / 2).add_(4)).clamp_(max=len(MAGNITUDES) - 1).round_()
+    def _positions(self, magnitudes: Tensor) -> Tensor:
+        """The nearest code, as a float. Codes rise along three lines: by 2 a unit up to 2, by 1 up to 4, then by ½."""
+        position = torch.mul(magnitudes, 2, out=self._codes).clamp_(max=torch.add(magnitudes, 2, out=self._spare))
+        position.clamp_(max=torch.mul(magnitudes, 0.5, out=self._spare).add_(4))
+        return position.clamp_(max=len(MAGNITUDES) - 1).round_()

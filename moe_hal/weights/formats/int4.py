@@ -12,7 +12,7 @@ from moe_hal.weights.formats.base import SCALE_DTYPES, QuantizedWeight, check_co
 from moe_hal.weights.formats.integer_groups import check_integer_grid, integer_group_size
 from moe_hal.weights.nibbles import unpack_nibbles
 from moe_hal.weights.operand import Blocks, WeightArguments
-from moe_hal.weights.rounding import Rounded, bounded, nonzero
+from moe_hal.weights.rounding import Rounded, as_bytes, bounded, nonzero
 
 INT4_DEFAULT_ZERO = 8
 INT4_SCALE_DTYPE = torch.bfloat16
@@ -91,37 +91,40 @@ class Int4Weight(QuantizedWeight):
 
         With no zero point, codes run from -8 to 7, so the scale takes the sign that gives -8 to the extreme value.
         """
-        low, high = groups.amin(1, keepdim=True).clamp_(max=0), groups.amax(1, keepdim=True).clamp_(min=0)
+        low, high = groups.amin(1).clamp_(max=0), groups.amax(1).clamp_(min=0)
         largest = torch.maximum(-low, high)
         # The search sees values within ±1, whose squares neither overflow nor vanish.
         unit = nonzero(largest)
-        values, low, high = groups / unit, low / unit, high / unit
+        low, high = low / unit, high / unit
 
+        # Torch is slow over short rows, so what each trial has for each group lies as [trials, G].
         if zero_points:
-            steps = nonzero(high - low) / groups.new_tensor(_STEPS_ACROSS_RANGE)
+            steps = nonzero(high - low) / groups.new_tensor(_STEPS_ACROSS_RANGE)[:, None]
             zeros = (_INT4_MAX / 2 - (high + low) / (2 * steps)).round_().clamp_(0, _INT4_MAX)
         else:
-            steps = torch.where(high > -low, -1.0, 1.0) / groups.new_tensor(_STEPS_TO_EXTREME)
-            zeros = torch.full_like(steps, INT4_DEFAULT_ZERO)
+            steps = torch.where(high > -low, -1.0, 1.0) / groups.new_tensor(_STEPS_TO_EXTREME)[:, None]
+            zeros = steps.new_full((len(steps), 1), INT4_DEFAULT_ZERO)
+        values = groups / unit[:, None]
+        rounded, spare = torch.empty_like(values), torch.empty_like(values)
 
         def levels(numbers: Tensor, step: Tensor, zero: Tensor) -> Tensor:
-            rounded = (numbers / step).round_()
+            torch.div(numbers, step[:, None], out=rounded).round_()
             if zero_points:
-                return rounded.clamp_(-zero, _INT4_MAX - zero)
+                return rounded.add_(zero[:, None]).clamp_(0, _INT4_MAX).sub_(zero[:, None])
             return rounded.clamp_(-INT4_DEFAULT_ZERO, _INT4_MAX - INT4_DEFAULT_ZERO)
 
         products, squares = torch.empty_like(steps), torch.empty_like(steps)
-        for trial in range(steps.shape[1]):
-            tried = levels(values, steps[:, trial, None], zeros[:, trial, None])
-            products[:, trial] = (tried * values).sum(1)
-            squares[:, trial] = tried.square_().sum(1)
+        for step, zero, product, square in zip(steps, zeros, products, squares, strict=True):
+            tried = levels(values, step, zero)
+            torch.sum(torch.mul(tried, values, out=spare), 1, out=product)
+            torch.sum(tried.mul_(tried), 1, out=square)
 
         ceiling = limit / torch.maximum(zeros, _INT4_MAX - zeros)
-        scales = bounded(products / nonzero(squares) * largest, 1.0, ceiling, INT4_SCALE_DTYPE)
+        scales = bounded(products / squares.clamp(min=1) * largest, 1.0, ceiling, INT4_SCALE_DTYPE)
         # The squared error with the scale as it will be stored, less the term that every trial shares.
         fitted = scales.float() / unit
-        best = (fitted * (fitted * squares - 2 * products)).argmin(1, keepdim=True)
+        best = (fitted * (fitted * squares - 2 * products)).min(0, keepdim=True).indices
 
-        scale, zero = scales.gather(1, best), zeros.gather(1, best)
-        codes = levels(groups, nonzero(scale.float()), zero).add_(zero).to(torch.uint8)
-        return Rounded(codes, scale, zero.to(torch.uint8) if zero_points else None)
+        scale, zero = scales.gather(0, best)[0], zeros.expand_as(scales).gather(0, best)[0]
+        codes = levels(groups, nonzero(scale.float()), zero).add_(zero[:, None] if zero_points else INT4_DEFAULT_ZERO)
+        return Rounded(as_bytes(codes), scale[:, None], zero[:, None].byte() if zero_points else None)

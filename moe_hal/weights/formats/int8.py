@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_hal.weights.formats.base import SCALE_DTYPES, WHOLE_ROW, QuantizedWeight, check_codes, check_type
 from moe_hal.weights.formats.integer_groups import check_integer_grid, integer_group_size
 from moe_hal.weights.operand import Blocks, WeightArguments
-from moe_hal.weights.rounding import Rounded, bounded, nonzero
+from moe_hal.weights.rounding import Rounded, as_bytes, bounded, nonzero
 
 _INT8_MAX = 127
 _SCALE_DTYPE = torch.bfloat16
@@ -69,4 +69,4 @@ class Int8Weight(QuantizedWeight):
         """Maps the largest value to 127. With so many codes, clipping it would gain nothing."""
         scale = bounded(groups.abs().amax(1, keepdim=True), _INT8_MAX, limit / _INT8_MAX, _SCALE_DTYPE)
         codes = (groups / nonzero(scale.float())).round_().clamp_(-_INT8_MAX, _INT8_MAX)
-        return Rounded(codes.to(torch.int8).view(torch.uint8), scale)
+        return Rounded(as_bytes(codes), scale)

@@ -76,8 +76,8 @@ class Mxfp4Weight(QuantizedWeight):
         highest = math.floor(math.log2(limit / e2m1.LARGEST))
         exponent = (exponent - top_exponent + (mantissa > top_mantissa)).clamp_(2 - _MXFP4_BIAS, highest)
 
-        coarse = magnitudes.mul_(torch.exp2(-exponent.float()))
+        coarse, rounder = magnitudes.mul_(torch.exp2(-exponent.float())), e2m1.Rounder(groups)
         # An error on the finer grid is half as large once it is scaled back.
-        finer = e2m1.rounding_error(2 * coarse) < 2 * e2m1.rounding_error(coarse)
-        codes = e2m1.nearest_codes(coarse.mul_(1 + finer.float()), groups)
+        finer = rounder.error(2 * coarse) < 2 * rounder.error(coarse)
+        codes = rounder.nearest_codes(coarse.mul_(1 + finer.float()), groups)
         return Rounded(codes, (exponent + _MXFP4_BIAS - finer.int()).to(torch.uint8))

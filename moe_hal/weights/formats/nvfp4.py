@@ -82,10 +82,11 @@ class Nvfp4Weight(QuantizedWeight):
         peaks = magnitudes.amax(1, keepdim=True)
         ceiling = min(limit / e2m1.LARGEST, _SCALE.max / (1 - _SCALE.eps))
         scales = [bounded(peaks, code, ceiling, torch.float8_e4m3fn).float() for code in _CODES_FOR_THE_PEAK]
+        rounder, scaled = e2m1.Rounder(groups), torch.empty_like(groups)
         # A scale of zero loses the whole group, which is the worst that any does.
-        errors = [(e2m1.rounding_error(magnitudes / scale) * scale).nan_to_num_(torch.inf) for scale in scales]
-        scale = torch.cat(scales, 1).gather(1, torch.cat(errors, 1).argmin(1, keepdim=True))
-        return Rounded(e2m1.nearest_codes(magnitudes.div_(nonzero(scale)), groups), scale.to(torch.float8_e4m3fn))
+        errors = [rounder.error(torch.div(magnitudes, scale, out=scaled)) * scale for scale in scales]
+        scale = torch.cat(scales, 1).gather(1, torch.cat(errors, 1).nan_to_num_(torch.inf).argmin(1, keepdim=True))
+        return Rounded(rounder.nearest_codes(magnitudes.div_(nonzero(scale)), groups), scale.to(torch.float8_e4m3fn))
 
     def for_cutting(self, runs: int) -> QuantizedWeight:
         if self.factor.ndim == 2 and runs != 2:
