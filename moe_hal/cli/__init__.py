@@ -2,7 +2,7 @@
 
 import typer
 
-from moe_hal.cli import bench, build, conform, evaluate, generate, gpu_check, info, serve
+from moe_hal.cli import bench, build, conform, evaluate, generate, gpu_check, info, quantize, serve
 
 app = typer.Typer(
     help="Mixture-of-Experts operators for PyTorch, served by pluggable backends.",
@@ -11,7 +11,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(info.info, generate.generate, evaluate.evaluate),
+    *(info.info, generate.generate, evaluate.evaluate, quantize.quantize),
     *(conform.conform, bench.bench, gpu_check.gpu_check, build.build),
 ):
     app.command()(command)

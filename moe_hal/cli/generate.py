@@ -64,7 +64,7 @@ def generate(
     device: DeviceOption = None,
     cpu_experts: CpuExpertsOption = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Left out, the checkpoint's own.")] = None,
-    quantize: Annotated[Quantization | None, typer.Option(help="Quantise the experts after loading.")] = None,
+    quantize: Annotated[Quantization | None, typer.Option(help="Quantise the experts as they load.")] = None,
     group_size: GroupSizeOption = None,
     zero_points: ZeroPointsOption = False,
     quantize_dense: QuantizeDenseOption = None,

@@ -18,6 +18,9 @@ from moe_hal.integrations.peft.targets import runs_on_moe_hal
 from moe_hal.layers.host import is_on_host, keep_on_host, with_adapters
 from moe_hal.weights.stored import StoredWeight
 
+# The attribute that marks a module whose weights will be rounded once it has been placed.
+AWAITS_CODES = "_awaits_codes"
+
 
 def extend_when_imported() -> None:
     wrapt.register_post_import_hook(_extend, "accelerate.big_modeling")
@@ -79,6 +82,8 @@ def _is_served(module: Any) -> bool:
 
 def _awaits_codes(model: nn.Module, module: nn.Module) -> bool:
     """`from_pretrained` places an empty parameter for each of our quantised weights, which come afterwards."""
+    if AWAITS_CODES in vars(module):
+        return True
     loads_ours = getattr(model, "quantization_method", None) == "moe_hal"
     return loads_ours and any(parameter.shape == (0,) for parameter in module.parameters(recurse=False))
 

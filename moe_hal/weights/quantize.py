@@ -14,6 +14,8 @@ _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # accelerator takes enough to hide its launches.
 _ELEMENTS_FOR_A_THREAD = 2**18
 _ELEMENTS_FOR_AN_ACCELERATOR = 2**24
+# Further threads divide the same values, which keeps the search's own memory to some tens of MiB.
+_MOST_SHARES = 8
 
 
 def quantize(
@@ -79,7 +81,8 @@ def _fill(result: QuantizedWeight, weight: Tensor, size: int) -> None:
     target = result.operand()
     experts, rows, columns = weight.shape
     limit = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)
-    elements = _ELEMENTS_FOR_A_THREAD * torch.get_num_threads() if weight.is_cpu else _ELEMENTS_FOR_AN_ACCELERATOR
+    shares = min(torch.get_num_threads(), _MOST_SHARES)
+    elements = _ELEMENTS_FOR_A_THREAD * shares if weight.is_cpu else _ELEMENTS_FOR_AN_ACCELERATOR
     rows_at_once = max(1, elements // columns)
     zero_points = target.zeros if result.takes_zero_points else None
     for expert, factor in enumerate([1.0] * experts if target.factor is None else target.factor.tolist()):

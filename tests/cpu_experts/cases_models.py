@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 from moe_hal.cli import app
 from moe_hal.cli import evaluate as evaluate_command
 from moe_hal.integrations.transformers import (
+    MoeHalConfig,
     keep_experts_on_cpu,
     load_quantized,
     quantize_experts,
@@ -251,6 +252,15 @@ def test_another_librarys_checkpoint_under_a_device_map(place, tmp_path):
         model = load_quantized(folder, dtype="float32", device_map=by_experts(place), offload_folder=tmp_path / "disk")
     assert (file_behind(experts_modules(model)[0].down_proj.codes) is not None) == (place == "disk")
     assert_same_logits(model, load_quantized(folder, dtype="float32"))
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_quantizing_while_loading_under_a_device_map(place, folders, tmp_path):
+    options = {"quantization_config": MoeHalConfig("int4", dense="int8")}
+    model = from_pretrained(folders / "qwen", device_map=by_layer(place), offload_folder=tmp_path, **options)
+    assert places(model) == [{"card"}, {"cpu"}]
+    assert (file_behind(model.model.layers[1].self_attn.q_proj.weight.codes) is not None) == (place == "disk")
+    assert_same_logits(model, from_pretrained(folders / "qwen", **options), on_cpu=1)
 
 
 def run(*arguments):

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, save_tiny_model
+from tiny_models import FAMILIES, needs_the_pinned_transformers, save_tiny_model
+from transformers import conversion_mapping, core_model_loading
 
 from moe_hal import quantize
 from moe_hal.weights.nibbles import pack_nibbles, unpack_nibbles
@@ -138,6 +141,34 @@ def quantize_folder(root, store, settings, is_matrix=is_matrix):
     write_shards(folder, tensors)
     edit_config(folder, quantization_config=settings)
     return folder, twin
+
+
+@contextmanager
+def fused_projections(model, folder):
+    """Saves a Qwen3-MoE, and for the while has transformers read its attention as it does some other families'.
+
+    Queries, keys and values are one matrix, with the first two in another order. The output's rows lie in two.
+    """
+    needs_the_pinned_transformers()
+    steps = core_model_loading
+    rules = [
+        *conversion_mapping.get_checkpoint_conversion_mapping("qwen3_moe"),
+        steps.WeightConverter(
+            "qkv_proj.weight",
+            ["q_proj.weight", "k_proj.weight", "v_proj.weight"],
+            [steps.Split(0), steps.PermuteForRope(permute_layer_names=["q_proj", "k_proj"])],
+        ),
+        steps.WeightConverter(["top_proj.weight", "bottom_proj.weight"], "o_proj.weight", [steps.Concatenate(0)]),
+    ]
+    model.save_pretrained(folder)
+    tensors = read_shards(folder)
+    for stem in [key.removesuffix("o_proj.weight") for key in tensors if key.endswith("o_proj.weight")]:
+        tensors[f"{stem}qkv_proj.weight"] = torch.cat([tensors.pop(f"{stem}{each}_proj.weight") for each in "qkv"])
+        for name, half in zip(("top", "bottom"), tensors.pop(f"{stem}o_proj.weight").chunk(2), strict=True):
+            tensors[f"{stem}{name}_proj.weight"] = half.clone()
+    save_file(tensors, folder / "model.safetensors")
+    with mock.patch.dict(conversion_mapping._checkpoint_conversion_mapping_cache, qwen3_moe=rules):
+        yield
 
 
 def write_shards(folder, tensors):

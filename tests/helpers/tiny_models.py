@@ -5,7 +5,7 @@ import torch
 import transformers
 from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 VOCABULARY = 256
 NUM_EXPERTS = 8
@@ -200,6 +200,17 @@ def tiny_model(family, experts_implementation="eager", *, dtype=torch.float32, s
                 ):
                     tensor.add_(torch.randn_like(tensor), alpha=0.1)
     return model.to(dtype).eval()
+
+
+def vision_model(model_type):
+    """A Qwen3.5-MoE or Qwen3-VL-MoE, with its vision tower."""
+    needs_the_pinned_transformers()
+    text = _COMMON | {"num_hidden_layers": 1, "num_experts": 3, "moe_intermediate_size": 64, "head_dim": 32}
+    if model_type == "qwen3_5_moe":
+        text |= {"shared_expert_intermediate_size": 64, "layer_types": ["full_attention"]}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config).eval()
 
 
 def token_ids(batch=2, length=9, *, seed=0):

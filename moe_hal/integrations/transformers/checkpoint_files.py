@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -16,6 +18,12 @@ from moe_hal.weights.foreign.schemes import FETCH_AGAIN
 _MODELOPT_CONFIG_NAME = "hf_quant_config.json"
 # Models that come with code of their own, but have the tensors and the arithmetic of one that transformers has.
 _SAME_MODEL = {"kimi_k2": "deepseek_v3"}
+_COMPANIONS = (
+    *("tokeniz*", "*.model", "*.tiktoken", "vocab*", "merges.txt", "tekken.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+    *("*processor_config.json", "audio_tokenizer_config.json", "*processing_*.py"),
+    *(GENERATION_CONFIG_NAME, "LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "USAGE_POLICY*"),
+)
 _NO_GGUF = "moe_hal reads safetensors and not GGUF; give it the model's original repository, or an FP8 or int4 release"
 
 
@@ -53,15 +61,24 @@ class CheckpointFiles:
             )
         else:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=False, **self.options)
-        if quantization_settings(config) is None and (file := self._fetch(_MODELOPT_CONFIG_NAME)):
-            settings = _read_json(file).get("quantization")
-            if isinstance(settings, dict) and settings.get("quant_algo"):  # It may be only for the cache.
-                config.quantization_config = {**settings, "quant_method": "modelopt"}
+        if quantization_settings(config) is None and (settings := modelopt_settings(self.name, **self.options)):
+            config.quantization_config = settings
         return config
 
     def generation_config(self) -> Any:
         found = self._fetch(GENERATION_CONFIG_NAME)
         return GenerationConfig.from_pretrained(self.name, **self.options) if found else None
+
+    def companions(self) -> dict[str, Path]:
+        """The tokenizer's and processor's files, the generation config and the licence, by path within the folder."""
+        folder = Path(self.name)
+        if not folder.is_dir():
+            try:
+                folder = Path(snapshot_download(self.name, allow_patterns=list(_COMPANIONS), **self.options))
+            except LocalEntryNotFoundError:  # The Hub is out of reach, and the cache has what earlier loads needed.
+                folder = Path(self._fetch(CONFIG_NAME) or "").parent
+        files = (file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file())
+        return {file.relative_to(folder).as_posix(): file for file in files}
 
     def keys(self) -> list[str]:
         """The tensors' names. Where the checkpoint has shards, none is fetched for this."""
@@ -102,6 +119,23 @@ class CheckpointFiles:
 def quantization_settings(config: Any) -> dict[str, Any] | None:
     found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
     return next(filter(None, found), None)
+
+
+def modelopt_settings(name: str, **options: Any) -> dict[str, Any] | None:
+    """ModelOpt may have them in a file of their own, and none in the config."""
+    file = cached_file(name, _MODELOPT_CONFIG_NAME, _raise_exceptions_for_missing_entries=False, **options)
+    settings = _read_json(file).get("quantization") if file else None
+    if isinstance(settings, dict) and settings.get("quant_algo"):  # It may be only for the cache.
+        return {**settings, "quant_method": "modelopt"}
+    return None
+
+
+def check_has_floats(name: object, config: Any, other_settings: object = None) -> None:
+    if quantization_settings(config) or other_settings:
+        raise ValueError(
+            f"{'the model' if name is None else f'model {str(name)!r}'} is quantised already, and rounding it again "
+            "would add error; use it as it is, by leaving the format out or with load_quantized"
+        )
 
 
 def _read_json(file: str) -> dict[str, Any]:

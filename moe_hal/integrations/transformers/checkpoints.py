@@ -1,33 +1,35 @@
-"""Loads other libraries' quantised checkpoints with their experts still quantised, on any device.
+"""Loads other libraries' quantised checkpoints with their experts and linear layers still quantised, on any device.
 
-transformers' own loaders turn these into floats unless they find a GPU and its kernels. So we take the experts out of
-the checkpoint, and give it the rest as floats. Sharding does the same with a float checkpoint.
+transformers' own loaders turn these into floats unless they find a GPU and its kernels. So we take those weights out of
+the checkpoint, and give it the rest as floats. Sharding does the same with a float checkpoint's experts.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-from transformers.core_model_loading import dot_natural_key
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM
 
-from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles, quantization_settings
+from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles, check_has_floats, quantization_settings
+from moe_hal.integrations.transformers.checkpoint_floats import StoredFloats, find_floats
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered
 from moe_hal.integrations.transformers.foreign_checkpoint import ForeignCheckpoint
 from moe_hal.integrations.transformers.key_mapping import locator
-from moe_hal.integrations.transformers.matrices import expert_matrices
+from moe_hal.integrations.transformers.linears import replace_linears
+from moe_hal.integrations.transformers.matrices import all_matrices, expert_matrices
 from moe_hal.integrations.transformers.model_config import names_moe_hal, update_config
 from moe_hal.integrations.transformers.placement import Placement
-from moe_hal.layers.weight_slots import replace_weights, tied_groups
-from moe_hal.ops.checks import check_shape
+from moe_hal.integrations.transformers.rounding_config import MoeHalConfig
+from moe_hal.layers.weight_slots import AnyWeight, replace_weights, tied_groups
 from moe_hal.weights.foreign.schemes import FETCH_AGAIN
 
-# By parameter name, the calls that read expert matrices as [E, out, in].
-Pending = dict[str, Callable[[], Any]]
+# An expert matrix that is still in the checkpoint: its floats, or the call that converts another library's codes.
+Unread = StoredFloats | Callable[[], AnyWeight]
 
 
 def load_quantized(
@@ -44,12 +46,12 @@ def load_quantized(
 ) -> Any:
     """A causal language model from a quantised checkpoint, whether moe_hal or another library wrote it.
 
-    Its routed experts keep their codes and scales, and are converted a stack at a time. A stack that no one form holds
-    exactly becomes floats, with a warning. So do the other quantised matrices, with none.
+    Its routed experts and linear layers keep their codes and scales, and are converted a weight at a time. One that no
+    form holds exactly becomes floats, with a warning. So do quantised routers and embeddings, with none.
 
     Args:
         name: A folder, or a name on the Hugging Face Hub. It must have safetensors, and none of its code is run.
-        dtype: For everything but the experts' codes and scales. Left out, the config's, or else bf16.
+        dtype: For everything but the codes and scales. Left out, the config's, or else bf16.
         device_map, max_memory, offload_folder, revision, token, cache_dir, local_files_only: As for `from_pretrained`.
 
     Raises:
@@ -63,44 +65,87 @@ def load_quantized(
     config = files.config()
     if quantization_settings(config) is None:
         raise ValueError(
-            f"{files.name!r} has no quantization_config; load it with from_pretrained, then quantize_experts"
+            f"{files.name!r} has no quantization_config; load it with from_pretrained, and quantization_config="
+            "MoeHalConfig('int4') to quantise it"
         )
-    placement.check(skeleton_of(config))
+    return load_codes(files, config, _as_dtype(dtype), placement=placement)
+
+
+def load_codes(
+    files: CheckpointFiles,
+    config: Any,
+    dtype: torch.dtype | None,
+    model_class: Any = AutoModelForCausalLM,
+    placement: Placement | None = None,
+) -> Any:
+    """`load_quantized`, into any class of model."""
+    placement, skeleton = placement or Placement(None, None, None), skeleton_of(config, model_class)
+    placement.check(skeleton)
     with torch.device("cpu"):  # The placement has taken note of any other default.
-        model, pending, sizes = _load_but_experts(files, config, _as_dtype(dtype))
+        if names_moe_hal(quantization_settings(config)):
+            model, checkpoint = _load_our_own(files, config, dtype, model_class), None
+        else:
+            model, checkpoint = _load_but_codes(files, config, dtype, skeleton)
         if placement.needs_sizes:
-            placement.choose_devices(model, sizes())
-        matrices = expert_matrices(model)
-        tied = {matrix: group for group in tied_groups(matrices.values()) for matrix in group}
-        for key, read in pending.items():
-            replace_weights({tied[matrices[key]]: placement.place(key, read())})
+            placement.choose_devices(model, checkpoint.sizes() if checkpoint else {})
+        if checkpoint:
+            _install(model, checkpoint.coded_keys, lambda key: placement.place(key, checkpoint.read(key)))
     ensure_registered()
     update_config(model)
-    if matrices:
+    if expert_matrices(model):
         model.set_experts_implementation(IMPLEMENTATION)
     placement.dispatch(model)
     return model
 
 
-def load_but_experts(name: str, dtype: torch.dtype | None) -> tuple[Any, Pending]:
-    """A model with blanks for its expert matrices, and the calls that read them.
+def load_but_experts(
+    name: str, dtype: torch.dtype | None, recipe: MoeHalConfig | None
+) -> tuple[Any, dict[str, Unread]]:
+    """A model with blanks for its expert matrices, and what reads them. Its dense layers are as `recipe` asks.
 
     Our own quantised checkpoints need no blanks, since their experts stay mapped.
     """
     files = CheckpointFiles(name)
-    return _load_but_experts(files, files.config(), dtype)[:2]
+    config = files.config()
+    skeleton = skeleton_of(config)
+    if recipe is not None:
+        if recipe.format:
+            check_has_floats(name, config)
+        recipe.check_model(skeleton)
+    if (settings := quantization_settings(config)) is None:
+        return _load_but_float_experts(files, dtype or config.dtype, skeleton, recipe)
+    unread: dict[str, Unread] = {}
+    if names_moe_hal(settings):
+        model = _load_our_own(files, config, dtype, AutoModelForCausalLM)
+    else:
+        model, checkpoint = _load_but_codes(files, config, dtype, skeleton)
+        _install(model, checkpoint.linears, checkpoint.read)
+        unread = {key: partial(checkpoint.read, key) for key in checkpoint.plan.stacks}
+    if recipe is not None and recipe.dense_options:
+        replace_linears(model, **recipe.dense_options, progress=recipe.progress, low_memory=True)
+    return model, unread
 
 
-def skeleton_of(config: Any) -> Any:
+def skeleton_of(config: Any, model_class: Any = AutoModelForCausalLM) -> Any:
     """The float model that a config describes, with no weights."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if model_class is AutoModelForCausalLM and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"it is a {config.model_type} model, which is not a causal language model")
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):
         for setting in ("quantization_config", "expert_dtype"):
             vars(part).pop(setting, None)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        if model_class is AutoModelForCausalLM:
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        return model_class._from_config(config)
+
+
+def whole_model_class(config: Any) -> Any:
+    """The class that reads all of a checkpoint. `AutoModelForCausalLM` would leave out a vision tower."""
+    for kind in (getattr(transformers, name, None) for name in config.architectures or ()):
+        if getattr(kind, "config_class", None) is type(config):
+            return kind
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), AutoModelForCausalLM)
 
 
 def load_whole(model_class: Any, name: str | None, **options: Any) -> Any:
@@ -126,56 +171,55 @@ def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return found
 
 
-def _load_but_experts(
-    files: CheckpointFiles, config: Any, dtype: torch.dtype | None
-) -> tuple[Any, Pending, Callable[[], dict[str, int]]]:
-    """The last result gives the bytes that the blank matrices will take, once quantised ones are read."""
-    settings, dtype = quantization_settings(config), dtype or config.dtype
-    if names_moe_hal(settings):
-        files.tensors()  # It explains a damaged file.
-        return load_whole(AutoModelForCausalLM, files.name, dtype=dtype or torch.bfloat16, **files.options), {}, dict
+def _load_our_own(files: CheckpointFiles, config: Any, dtype: torch.dtype | None, model_class: Any) -> Any:
+    files.tensors()  # It explains a damaged file.
+    return load_whole(model_class, files.name, dtype=dtype or config.dtype or torch.bfloat16, **files.options)
 
-    skeleton = skeleton_of(config)
-    sizes: Callable[[], dict[str, int]] = dict
-    if settings is None:
-        state_dict = files.tensors()
-        dtype = dtype or next(tensor.dtype for tensor in state_dict.values() if tensor.is_floating_point())
-        experts = _take_float_experts(skeleton, state_dict)
-    else:
-        dtype = dtype or torch.bfloat16
-        checkpoint = ForeignCheckpoint(files, settings, skeleton, dtype)
-        state_dict, sizes = checkpoint.all_but_experts(), checkpoint.stack_sizes
-        experts = {key: partial(checkpoint.read_stack, key) for key in checkpoint.plan.stacks}
-    for key in experts:
+
+def _load_but_codes(
+    files: CheckpointFiles, config: Any, dtype: torch.dtype | None, skeleton: Any
+) -> tuple[Any, ForeignCheckpoint]:
+    dtype = dtype or config.dtype or torch.bfloat16
+    checkpoint = ForeignCheckpoint(files, quantization_settings(config) or {}, skeleton, dtype)
+    return _load_with_blanks(files, skeleton, checkpoint.the_rest(), checkpoint.coded_keys, dtype), checkpoint
+
+
+def _load_but_float_experts(
+    files: CheckpointFiles, dtype: torch.dtype | None, skeleton: Any, recipe: MoeHalConfig | None
+) -> tuple[Any, dict[str, Unread]]:
+    tensors = files.tensors()
+    dtype = dtype or next(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
+    experts = find_floats(skeleton, tensors, expert_matrices(skeleton), locator(skeleton))
+    for stored in experts.values():
+        stored.check_fits()
+        for key in stored.found.tensors:
+            tensors.pop(key, None)
+    options = {}
+    if recipe is not None and recipe.dense:
+        options["quantization_config"] = MoeHalConfig(dense=recipe.dense, tied=recipe.tied, progress=recipe.progress)
+    return _load_with_blanks(files, skeleton, tensors, experts, dtype, **options), dict(experts)
+
+
+def _load_with_blanks(
+    files: CheckpointFiles,
+    skeleton: Any,
+    tensors: dict[str, Tensor],
+    blanks: Iterable[str],
+    dtype: torch.dtype,
+    **options: Any,
+) -> Any:
+    for key in blanks:
         # It has the shape that transformers expects, and takes no memory.
-        state_dict[key] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(key).shape)
-
-    options = {"config": skeleton.config, "generation_config": files.generation_config() or skeleton.generation_config}
-    model = load_whole(type(skeleton), None, state_dict=state_dict, dtype=dtype, **options)
+        tensors[key] = torch.zeros((), dtype=dtype).expand(skeleton.get_parameter(key).shape)
+    options |= {"config": skeleton.config, "generation_config": files.generation_config() or skeleton.generation_config}
+    model = load_whole(type(skeleton), None, state_dict=tensors, dtype=dtype, **options)
     model.config.name_or_path = model.name_or_path = files.name
-    model._weight_conversions = None  # It lists those that the load used, which leaves out the experts'.
-    return model, experts, sizes
+    model._weight_conversions = None  # It lists those that the load used, which leaves out the blanks'.
+    return model
 
 
-def _take_float_experts(skeleton: Any, state_dict: dict[str, Tensor]) -> Pending:
-    """Moves the experts' tensors out of `state_dict`, into calls that convert them as transformers would."""
-    locate, matrices = locator(skeleton), expert_matrices(skeleton)
-    sources: dict[str, list[tuple[str, Any, str | None, Tensor]]] = {}
-    for key in sorted(state_dict, key=dot_natural_key):
-        target, converter, pattern = locate(key)
-        if target in matrices and (converter is None or len(converter.target_patterns) == 1):
-            sources.setdefault(target, []).append((key, converter, pattern, state_dict.pop(key)))
-
-    def read(target: str) -> Tensor:
-        found = sources.pop(target)
-        _, converter, _, weight = found[0]
-        if converter is not None:
-            converter = copy.deepcopy(converter)  # It serves every layer, and keeps what it is given.
-            for key, _, pattern, tensor in found:
-                converter.add_tensor(target, key, pattern, tensor)
-            weight = converter.convert(target, model=skeleton, config=skeleton.config)[target]
-            weight = weight[0] if isinstance(weight, list) else weight
-        check_shape(target, weight.shape, "of the config's experts", matrices[target].held.shape)
-        return matrices[target].as_stack(weight)
-
-    return {target: partial(read, target) for target in sources}
+def _install(model: Any, keys: Iterable[str], read: Callable[[str], AnyWeight]) -> None:
+    matrices = all_matrices(model)
+    tied = {matrix: group for group in tied_groups(matrices.values()) for matrix in group}
+    for key in keys:
+        replace_weights({tied[matrices[key]]: read(key)})

@@ -11,12 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
-from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles, quantization_settings
-from moe_hal.integrations.transformers.checkpoints import load_quantized, load_whole, skeleton_of
+from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles, check_has_floats, quantization_settings
+from moe_hal.integrations.transformers.checkpoints import load_codes, load_whole, skeleton_of
 from moe_hal.integrations.transformers.dense_plan import plan_dense
-from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules
+from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
 from moe_hal.integrations.transformers.linears import replace_linears
-from moe_hal.integrations.transformers.quantize_model import check_recipe, quantize_experts
+from moe_hal.integrations.transformers.quantize_model import check_recipe
+from moe_hal.integrations.transformers.rounding_config import MoeHalConfig
 
 Recipe = dict[str, Any]
 
@@ -34,7 +35,7 @@ def load_model(
     Args:
         name: A folder, or a name on the Hugging Face Hub. A quantised checkpoint's experts stay quantised.
         dtype: None keeps the checkpoint's.
-        recipe: The arguments of `quantize_experts`, which runs before the model moves to `device`.
+        recipe: The arguments of `moe_hal.quantize`. Experts are rounded as they load, before they move to `device`.
         split: How all the ranks of the default process group divide the experts, as for `AllReduce`.
         dense: The arguments of `replace_linears`, so `{}` for floats. None leaves those layers to torch.
 
@@ -43,53 +44,74 @@ def load_model(
             without the weights is checked before they are fetched.
     """
     config = check_model(name, [recipe] if recipe else [], dense)
-    name = _resolve(name)
-    with _explaining(f"cannot load the tokenizer of {name!r}"):
+    name = resolve(name)
+    with explaining(f"cannot load the tokenizer of {name!r}"):
         tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
 
+    if split is None:
+        model = load_weights(CheckpointFiles(name), config, dtype, recipe, dense)
+    else:
+        with explaining(f"cannot load the weights of {name!r}"):
+            model = _load_share(name, dtype, device, _rounding(recipe, dense), split)
+    if dense is not None:
+        replace_linears(model)
+    return model.to(device), tokenizer
+
+
+def load_weights(
+    files: CheckpointFiles,
+    config: Any,
+    dtype: torch.dtype | None,
+    recipe: Recipe | None,
+    dense: Recipe | None,
+    model_class: Any = AutoModelForCausalLM,
+) -> Any:
+    """The model on the CPU, once `check_recipes` has passed it."""
     # Given a repository with only pickles, transformers would ask the Hub to open a pull request that converts them.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    with _explaining(f"cannot load the weights of {name!r}"):
-        if split is not None:
-            model = _load_share(name, dtype, device, recipe, split)
-        elif quantization_settings(config):
-            model = load_quantized(name, dtype=dtype)
-        else:
-            options = {"config": config, "dtype": dtype or "auto", "experts_implementation": IMPLEMENTATION}
-            model = load_whole(AutoModelForCausalLM, name, **options)
-    if recipe and split is None:
-        quantize_experts(model, **recipe, low_memory=True)
-    if dense is not None:
-        replace_linears(model, **dense, low_memory=True)
-    return model.to(device), tokenizer
+    with explaining(f"cannot load the weights of {files.name!r}"):
+        if quantization_settings(config):
+            model = load_codes(files, config, dtype, model_class)
+            return replace_linears(model, **dense, low_memory=True) if dense else model
+        options = {"config": config, "dtype": dtype or "auto", "experts_implementation": IMPLEMENTATION}
+        ensure_registered()
+        rounding = _rounding(recipe, dense)
+        return load_whole(model_class, files.name, quantization_config=rounding, **options, **files.options)
 
 
 def check_model(name: str, recipes: Sequence[Recipe] = (), dense: Recipe | None = None) -> Any:
     """The model's config, if that shows no reason why it could not be loaded, and quantised by each recipe."""
-    name = _resolve(name)
-    with _explaining(f"cannot load model {name!r}"):
+    name = resolve(name)
+    with explaining(f"cannot load model {name!r}"):
         config = CheckpointFiles(name).config()
-        skeleton = skeleton_of(config)
+    check_recipes(name, config, recipes, dense)
+    return config
+
+
+def check_recipes(
+    name: str, config: Any, recipes: Sequence[Recipe], dense: Recipe | None, model_class: Any = AutoModelForCausalLM
+) -> None:
+    with explaining(f"cannot load model {name!r}"):
+        skeleton = skeleton_of(config, model_class)
     if not experts_modules(skeleton):
         raise ValueError(
             f"model {name!r} ({type(skeleton).__name__}) has no experts that moe_hal can serve; choose a "
             "Mixture-of-Experts model that takes transformers' experts_implementation, such as Granite MoE or Qwen3-MoE"
         )
-    if recipes and quantization_settings(config):
-        raise ValueError(f"model {name!r} is quantised already, and rounding it again would add error; run it as it is")
+    if recipes:
+        check_has_floats(name, config)
     for recipe in recipes:
         check_recipe(skeleton, **recipe)
     if dense:
         plan_dense(skeleton, **dense)
-    return config
 
 
 def check_adapter(name: str) -> None:
     """Raises if `load_adapter` would not take it, whatever the model."""
     from peft import PeftConfig  # It is optional.
 
-    name = _resolve(name, "adapter")
-    with _explaining(f"cannot load adapter {name!r}"):
+    name = resolve(name, "adapter")
+    with explaining(f"cannot load adapter {name!r}"):
         if Path(name).is_dir() and not (Path(name) / ADAPTER_CONFIG_NAME).is_file():  # PEFT would go on to the Hub.
             raise ValueError(f"it has no {ADAPTER_CONFIG_NAME}")
         if (kind := PeftConfig.from_pretrained(name).peft_type) != "LORA":
@@ -102,12 +124,20 @@ def load_adapter(model: Any, name: str) -> None:
     """Puts a checked LoRA adapter into `model`, unmerged. Every tensor must have a place, and every place a tensor."""
     from peft import PeftModel
 
-    name = _resolve(name, "adapter")
-    with _explaining(f"cannot load adapter {name!r}"):
+    name = resolve(name, "adapter")
+    with explaining(f"cannot load adapter {name!r}"):
         PeftModel.from_pretrained(model, name, torch_device="cpu", strict_adapter_check="error")
 
 
-def _load_share(name: str, dtype: torch.dtype | None, device: torch.device, recipe: Recipe | None, split: str) -> Any:
+def _rounding(recipe: Recipe | None, dense: Recipe | None) -> MoeHalConfig | None:
+    options = dict(dense or {})
+    tied = options.pop("tied", False)
+    return MoeHalConfig(**recipe or {}, dense=options or None, tied=tied) if recipe or dense else None
+
+
+def _load_share(
+    name: str, dtype: torch.dtype | None, device: torch.device, recipe: MoeHalConfig | None, split: str
+) -> Any:
     # Imported here, since some builds of torch have no torch.distributed.
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -118,7 +148,7 @@ def _load_share(name: str, dtype: torch.dtype | None, device: torch.device, reci
     return load_sharded(name, mesh, AllReduce(split), dtype=dtype, quantization=recipe)
 
 
-def _resolve(name: str, kind: str = "model") -> str:
+def resolve(name: str, kind: str = "model") -> str:
     if name.startswith(("/", ".", "~")):
         name = str(Path(name).expanduser().absolute())
         if not Path(name).is_dir() and not (kind == "model" and Path(name).is_file()):  # A file has its own error.
@@ -127,7 +157,7 @@ def _resolve(name: str, kind: str = "model") -> str:
 
 
 @contextmanager
-def _explaining(failure: str) -> Iterator[None]:
+def explaining(failure: str) -> Iterator[None]:
     """A bad checkpoint can make transformers, the Hub client or safetensors raise nearly any type."""
     try:
         yield

@@ -8,7 +8,8 @@ import json
 import os
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,6 +22,43 @@ def staging_folder(folder: Path) -> TemporaryDirectory[str]:
     """It lies inside `folder`, which may be a file system of its own."""
     folder.mkdir(parents=True, exist_ok=True)
     return TemporaryDirectory(prefix=f".{_STAGING}", dir=folder)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write a checkpoint in, whose files then move to `folder`, which must be new or empty.
+
+    The config moves last, so nothing loads from `folder` until it is whole. A failure leaves it as it was.
+    """
+    _check_empty(folder)
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
+    moved: list[tuple[Path, Path]] = []
+    try:
+        with staging_folder(folder) as staged:
+            yield Path(staged)
+            for file in Path(staged).rglob("*"):
+                _flush(file)
+            _check_empty(folder)
+            try:
+                for file in sorted(Path(staged).iterdir(), key=lambda file: file.name == CONFIG_NAME):
+                    moved.append((file, file.rename(folder / file.name)))
+            except BaseException:
+                for file, place in reversed(moved):
+                    place.rename(file)
+                raise
+    except BaseException:
+        with suppress(OSError):  # Something else has put a file there.
+            for each in made:
+                each.rmdir()
+        raise
+
+
+def _check_empty(folder: Path) -> None:
+    """A staging folder does not count, since a write that was killed leaves one."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file; name a new or empty folder")
+    if folder.exists() and any(not file.name.startswith(f".{_STAGING}") for file in folder.iterdir()):
+        raise ValueError(f"{folder} is not empty, and nothing is ever written over; name a new or empty folder")
 
 
 def move_checkpoint(staged: Path, folder: Path, variant: str | None, *, config_first: bool) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.integrations.transformers.checkpoint_files import CheckpointFiles
+from moe_hal.integrations.transformers.checkpoint_linears import find_linears
 from moe_hal.integrations.transformers.checkpoint_plan import Plan, plan_for
 from moe_hal.integrations.transformers.key_mapping import locator
 from moe_hal.integrations.transformers.matrices import expert_matrices
@@ -34,11 +35,20 @@ class ForeignCheckpoint:
         self.settings = self.settings.among([matrix.module for matrix in self.plan.matrices])
         for key in (key for key in self.plan.spare_biases if self.tensors[key].any()):
             raise ValueError(f"the checkpoint has {key}, but the config's model has no such bias. {FETCH_AGAIN}")
+        self.linears = find_linears(skeleton, (stored for stored, _ in self.plan.others))
 
-    def all_but_experts(self) -> dict[str, Tensor]:
+    @property
+    def coded_keys(self) -> list[str]:
+        """The weights that are left to `read`: the experts', and those of the linear layers that are quantised."""
+        return [*self.plan.stacks, *self.linears]
+
+    def the_rest(self) -> dict[str, Tensor]:
         """As a float checkpoint would have them."""
         locate, parameters, state_dict = locator(self.skeleton), self.skeleton.state_dict(), {}
+        coded = {stored.name for linear in self.linears.values() for stored, _ in linear.members}
         for stored, shape in self.plan.others:
+            if stored.name in coded:
+                continue
             if stored.is_quantized:
                 state_dict[stored.name] = read_floats(stored, self.tensors, self.settings, self.dtype, shape)
                 continue
@@ -47,26 +57,30 @@ class ForeignCheckpoint:
                 check_floats(stored.name, tensor, f". {FETCH_AGAIN}")
         return state_dict
 
-    def read_stack(self, key: str) -> AnyWeight:
+    def read(self, key: str) -> AnyWeight:
         def warn(reason: str) -> None:
             if not self.has_warned:
                 self.has_warned = True
                 warnings.warn(
-                    f"{key} is kept in floats, since {reason}. So is any other stack of experts that no one quantised "
-                    "form holds exactly; expert_bytes(model) gives the totals",
+                    f"{key} is kept in floats, since {reason}. So is any other weight that no one quantised form holds "
+                    "exactly; expert_bytes(model) and dense_bytes(model) give the totals",
                     stacklevel=1,
                 )
 
+        if key in self.linears:
+            return self.linears[key].read(self.skeleton, self.tensors, self.settings, self.dtype, warn)
         return read_stack(self.plan.stacks[key], self.tensors, self.settings, self.dtype, warn)
 
-    def stack_sizes(self) -> dict[str, int]:
-        """The bytes that each will take. Of stacks whose tensors have the same types and shapes, one is converted."""
+    def sizes(self) -> dict[str, int]:
+        """The bytes that each will take. Of weights whose tensors have the same types and shapes, one is converted."""
+        members = {key: stack.members for key, stack in self.plan.stacks.items()}
+        members |= {key: [stored for stored, _ in linear.members] for key, linear in self.linears.items()}
         sizes, by_form = {}, {}
-        for key, stack in self.plan.stacks.items():
-            tensors = (self.tensors[name] for member in stack.members for name in sorted(member.keys.values()))
-            form = tuple((tensor.dtype, tensor.shape) for tensor in tensors)
+        for key, matrices in members.items():
+            tensors = (self.tensors[name] for matrix in matrices for name in sorted(matrix.keys.values()))
+            form = self.skeleton.get_parameter(key).shape, *((tensor.dtype, tensor.shape) for tensor in tensors)
             if form not in by_form:
-                by_form[form] = self.read_stack(key).nbytes
+                by_form[form] = self.read(key).nbytes
             sizes[key] = by_form[form]
         return sizes
 

@@ -1,8 +1,10 @@
 """Which of a model's parameters each key of a checkpoint feeds, by transformers' own rules."""
 
-from collections.abc import Callable
-from typing import Any
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -10,8 +12,18 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 Locator = Callable[[str], tuple[str, Any, str | None]]
 
 
-def locator(skeleton: Any) -> Locator:
-    transforms, parameters = get_model_conversion_mapping(skeleton), skeleton.state_dict()
+class Source(NamedTuple):
+    """A checkpoint's tensor, with the converter's pattern that its key matches."""
+
+    key: str
+    pattern: str | None
+    tensor: Tensor
+
+
+def locator(skeleton: Any, transforms: list[Any] | None = None) -> Locator:
+    """`transforms` are those of a load that is under way. Left out, they are the model's usual ones."""
+    transforms = get_model_conversion_mapping(skeleton) if transforms is None else transforms
+    parameters = skeleton.state_dict()
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -23,3 +35,12 @@ def locator(skeleton: Any) -> Locator:
         return target, None if pattern is None else by_pattern[pattern], pattern
 
     return locate
+
+
+def convert(converter: Any, target: str, sources: Iterable[Source], skeleton: Any) -> dict[str, Tensor]:
+    """What a converter makes of these tensors, by parameter. `target` is where they were located."""
+    converter = copy.deepcopy(converter)  # It serves every layer, and keeps what it is given.
+    for key, pattern, tensor in sources:
+        converter.add_tensor(target, key, pattern, tensor)
+    results = converter.convert(target, model=skeleton, config=skeleton.config)
+    return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}

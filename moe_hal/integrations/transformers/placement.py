@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.accelerate import _get_device_map, check_and_set_device_map, expand_device_map
 
 from moe_hal.integrations.device_maps import hiding, holds_codes, with_sharers
-from moe_hal.integrations.transformers.matrices import expert_matrices
+from moe_hal.integrations.transformers.matrices import all_matrices
 from moe_hal.layers.host import keep_on_host
 from moe_hal.layers.weight_slots import AnyWeight
 from moe_hal.weights.formats import QuantizedWeight
@@ -43,8 +43,8 @@ class Placement:
             check_device_map(skeleton, self.device_map)
 
     def choose_devices(self, model: Any, sizes: Mapping[str, int]) -> None:
-        """Turns "auto" and the like into a map. `sizes` has the bytes that blank expert matrices will take."""
-        matrices = expert_matrices(model)
+        """Turns "auto" and the like into a map. `sizes` has the bytes that blank weights will take."""
+        matrices = all_matrices(model)
         blanks = {key: matrices[key].held for key in sizes}
         for key, size in sizes.items():
             matrices[key].hold_blank(size, torch.uint8)
@@ -52,6 +52,10 @@ class Placement:
         for key, blank in blanks.items():
             replace_weight(matrices[key].module, matrices[key].name, blank)
         self._check_folder()
+
+    def device_of(self, key: str) -> torch.device:
+        """Where that weight is computed with, if it is codes."""
+        return torch.device("cpu" if (device := self._device(key)) == "disk" else device)
 
     def place(self, key: str, weight: AnyWeight) -> AnyWeight:
         device = self._device(key)

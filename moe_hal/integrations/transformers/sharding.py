@@ -1,6 +1,7 @@
 """Spreads the experts of a transformers model over ranks that all have the same tokens."""
 
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moe_hal.integrations.transformers.activations import fusable_activation
-from moe_hal.integrations.transformers.checkpoints import load_but_experts
+from moe_hal.integrations.transformers.checkpoint_floats import StoredFloats
+from moe_hal.integrations.transformers.checkpoints import Unread, load_but_experts
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, experts_modules, register
 from moe_hal.integrations.transformers.matrices import MATRIX_NAMES, ExpertMatrix, expert_matrices
+from moe_hal.integrations.transformers.rounding_config import MoeHalConfig
 from moe_hal.integrations.transformers.selection import check_served
 from moe_hal.integrations.transformers.weights import has_separate_matrices
 from moe_hal.layers.weight_slots import AnyWeight
@@ -26,6 +29,8 @@ from moe_hal.parallel.wrappers import Unwrappable, check_not_exporting
 from moe_hal.weights.quantize import quantize
 from moe_hal.weights.stored import StoredWeight, replace_weight
 
+_Whole = AnyWeight | StoredFloats
+
 
 def load_sharded(
     name: str | Path,
@@ -33,7 +38,7 @@ def load_sharded(
     plan: AllReduce,
     *,
     dtype: torch.dtype | None = None,
-    quantization: Mapping[str, Any] | None = None,
+    quantization: MoeHalConfig | Mapping[str, Any] | None = None,
 ) -> Any:
     """A causal language model on the CPU, with only this rank's share of the routed experts, which are frozen.
 
@@ -44,13 +49,17 @@ def load_sharded(
         name: A folder, or a name on the Hugging Face Hub, with float weights or any that `load_quantized` reads.
         mesh: Its last dimension divides the experts.
         dtype: Left out, the checkpoint's.
-        quantization: Keyword arguments for `moe_hal.quantize`, to round float experts as they load.
+        quantization: A `MoeHalConfig` or its keyword arguments, to round floats as they load.
     """
     check_mesh(mesh)
     if not isinstance(plan, AllReduce):
         raise TypeError(f"plan must be AllReduce('experts') or AllReduce('width'), but is {plan!r}")
-    model, pending = load_but_experts(str(name), dtype)
-    facts = {"the plan": repr(plan), "the quantization": repr(quantization), **describe_tensors(model, "")}
+    config = MoeHalConfig(**dict(quantization)) if quantization else None
+    if config is not None and mesh.get_rank():  # One rank speaks for all.
+        config.progress = False
+    model, pending = load_but_experts(str(name), dtype, config)
+    recipe = config.experts_recipe if config else None
+    facts = {"the plan": repr(plan), "the quantization": repr(recipe), **describe_tensors(model, "")}
     tensors = {key: tensor for key, tensor in model.state_dict().items() if key not in pending}
     check_agreement(facts | _sampled(tensors), mesh)
     check_shardable(model)
@@ -65,9 +74,7 @@ def load_sharded(
     for number, ((up_key, up), (down_key, down)) in enumerate(zip(matrices[::2], matrices[1::2], strict=True)):
         w13, w2 = _whole(up, pending.pop(up_key, None)), _whole(down, pending.pop(down_key, None))
         check_agreement(_sampled({up_key: w13, down_key: w2}), mesh)
-        if quantization and not (isinstance(w13, Tensor) and isinstance(w2, Tensor)):
-            raise ValueError(f"{str(name)!r} is quantised already, and rounding it again would add error")
-        _keep_share(up, down, w13, w2, ranks, plan, quantization)
+        _keep_share(up, down, w13, w2, ranks, plan, recipe)
         up.module.forward = partial(_forward_in_parts, up.module, TokenCheck(ranks, number))
     for module in model.modules():  # The outermost one that is loaded refuses, before anything has changed.
         if any(isinstance(inner, Unwrappable) for inner in module.modules()):
@@ -84,39 +91,47 @@ def check_shardable(model: nn.Module) -> None:
         )
 
 
-def _sampled(weights: Mapping[str, AnyWeight]) -> dict[str, str]:
-    tensors = {key: weight if isinstance(weight, Tensor) else weight.operand().data for key, weight in weights.items()}
-    return {f"the values of {key}": sampled_checksum(tensor) for key, tensor in tensors.items()}
+def _sampled(weights: Mapping[str, _Whole]) -> dict[str, str]:
+    def tensors(weight: _Whole) -> Iterable[Tensor]:
+        if isinstance(weight, StoredFloats):
+            return weight.found.tensors.values()
+        return [weight if isinstance(weight, Tensor) else weight.operand().data]
+
+    sums = {key: " ".join(map(sampled_checksum, tensors(weight))) for key, weight in weights.items()}
+    return {f"the values of {key}": f"checksum {zlib.crc32(text.encode()):08x}" for key, text in sums.items()}
 
 
-def _whole(matrix: ExpertMatrix, read: Callable[[], AnyWeight] | None) -> AnyWeight:
-    if read is not None:
-        return read()
+def _whole(matrix: ExpertMatrix, unread: Unread | None) -> _Whole:
+    if unread is not None:
+        return unread if isinstance(unread, StoredFloats) else unread()
     return matrix.held.unwrap() if isinstance(matrix.held, StoredWeight) else matrix.floats()
 
 
 def _keep_share(
     up: ExpertMatrix,
     down: ExpertMatrix,
-    w13: AnyWeight,
-    w2: AnyWeight,
+    w13: _Whole,
+    w2: _Whole,
     ranks: Ranks,
     plan: AllReduce,
-    quantization: Mapping[str, Any] | None,
+    recipe: Mapping[str, Any] | None,
 ) -> None:
-    module, num_experts = up.module, up.shape[0]
+    module, num_experts, dtype = up.module, up.shape[0], up.float_type
 
-    def finished(matrix: ExpertMatrix, weight: AnyWeight) -> AnyWeight:
-        if not isinstance(weight, Tensor):
-            return weight
-        weight = weight.to(matrix.held.dtype)
-        return quantize(weight, **quantization) if quantization else weight
+    def read(weight: _Whole, experts: range | None = None) -> AnyWeight:
+        if isinstance(weight, StoredFloats):
+            return weight.read(dtype, recipe, experts)
+        return quantize(weight, **recipe) if recipe and isinstance(weight, Tensor) else weight
 
     if plan.split == "experts":
         if num_experts < ranks.size:
             raise ValueError(f"{num_experts} experts cannot fill {ranks.size} ranks; use fewer, or split the width")
         sizes = cuts.even_sizes(num_experts, ranks.size)
-        cut = cuts.cut_experts(sizes)
+        cut, own = cuts.cut_experts(sizes), range(sum(sizes[: ranks.rank]), sum(sizes[: ranks.rank + 1]))
+        parts = [
+            read(whole, own) if isinstance(whole, StoredFloats) else read(each.part(whole, ranks.rank))
+            for whole, each in ((w13, cut.w13), (w2, cut.w2))
+        ]
         _map_ids(module, sizes, ranks.rank)
     else:
         activation = fusable_activation(module)
@@ -125,14 +140,13 @@ def _keep_share(
                 f"{type(module).__name__} has its own activation or norm, which may need an expert's whole width; "
                 "split whole experts instead"
             )
-        if quantization:  # Before the cut, since a scale may span it.
-            w13, w2 = finished(up, w13), finished(down, w2)
-        w13 = cuts.sliceable(w13, activation)
+        # They are rounded before the cut, since a scale may span it.
+        w13, w2 = cuts.sliceable(read(w13), activation), read(w2)
         cut = cuts.cut_width(w13, w2, activation, ranks.size)
+        parts = [cut.w13.part(w13, ranks.rank), cut.w2.part(w2, ranks.rank)]
         module.expert_map = None
 
-    for matrix, part in ((up, cut.w13.part(w13, ranks.rank)), (down, cut.w2.part(w2, ranks.rank))):
-        part = finished(matrix, part)
+    for matrix, part in zip((up, down), parts, strict=True):
         if isinstance(part, Tensor):
             replace_weight(module, matrix.name, nn.Parameter(part.mT if module.is_transposed else part))
         else:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_hal.weights.convert import floats, integers
+from moe_hal.weights.convert.arguments import NoExactFormError
 from moe_hal.weights.convert.integer_codes import IntegerCodes, groups_fit
 from moe_hal.weights.convert.words import WORD_BITS, bits_for
 from moe_hal.weights.foreign.layouts import StoredMatrix
@@ -44,7 +45,7 @@ def read_matrix(
     schemes = _Schemes(settings.schemes_for(stored.module), second_choices)
     try:
         matrix = _read(stored, parts, schemes, None if shape is None else shape[-1], transposed)
-        if shape is not None and (found := _shape_of(matrix)) != tuple(shape):
+        if shape is not None and (found := shape_of(matrix)) != tuple(shape):
             raise ValueError(f"it holds [E, out, in] = {list(found)}, but the config needs {list(shape)}")
     except (IndexError, RuntimeError, TypeError, ValueError) as error:
         listed = ", ".join(
@@ -73,6 +74,15 @@ def as_floats(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     return matrix.to(dtype) if isinstance(matrix, Tensor) else matrix.dequantize(dtype)
 
 
+def as_weight(name: str, matrix: Matrix) -> QuantizedWeight:
+    if isinstance(matrix, Tensor):
+        raise NoExactFormError(f"{name} is not quantised")
+    try:
+        return matrix.weight() if isinstance(matrix, IntegerCodes) else matrix
+    except NoExactFormError as error:
+        raise NoExactFormError(f"in {name}, {error}") from error
+
+
 def check_floats(key: str, tensor: Tensor, advice: str = "") -> None:
     """Codes that were cast to floats would be taken for the weights."""
     if not tensor.is_floating_point() or tensor.element_size() == 1:
@@ -94,7 +104,7 @@ def _only(setting: str, choices: set[_Choice]) -> _Choice:
     return next(iter(choices))
 
 
-def _shape_of(matrix: Matrix) -> tuple[int, ...]:
+def shape_of(matrix: Matrix) -> tuple[int, ...]:
     return (*matrix.codes.shape[:2], matrix.columns) if isinstance(matrix, IntegerCodes) else tuple(matrix.shape)
 
 

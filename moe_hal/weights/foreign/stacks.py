@@ -9,9 +9,8 @@ from torch import Tensor
 
 from moe_hal.weights.convert import common_form, join_gate_up, stack
 from moe_hal.weights.convert.arguments import NoExactFormError
-from moe_hal.weights.convert.integer_codes import IntegerCodes
 from moe_hal.weights.foreign.layouts import StoredMatrix
-from moe_hal.weights.foreign.reading import Matrix, as_floats, read_matrix
+from moe_hal.weights.foreign.reading import Matrix, as_floats, as_weight, read_matrix
 from moe_hal.weights.foreign.schemes import Settings
 from moe_hal.weights.formats import QuantizedWeight
 
@@ -73,7 +72,7 @@ def read_stack(
 
 def _quantized(stored: Stack, projections: list[list[Matrix]], dtype: torch.dtype) -> QuantizedWeight:
     matrices = [matrix for members in projections for matrix in members]
-    weights = [_weight(member.name, matrix) for member, matrix in zip(stored.members, matrices, strict=True)]
+    weights = [as_weight(member.name, matrix) for member, matrix in zip(stored.members, matrices, strict=True)]
     alike = common_form(weights)
     size = sum(weight.nbytes for weight in alike)
     if size > max(sum(weight.nbytes for weight in weights), torch.Size(stored.shape).numel() * dtype.itemsize):
@@ -83,12 +82,3 @@ def _quantized(stored: Stack, projections: list[list[Matrix]], dtype: torch.dtyp
         own, alike = alike[: len(members)], alike[len(members) :]
         parts.append(own[0] if len(own) == 1 else stack(own))
     return reduce(join_gate_up, parts)
-
-
-def _weight(name: str, matrix: Matrix) -> QuantizedWeight:
-    if isinstance(matrix, Tensor):
-        raise NoExactFormError(f"{name} is not quantised")
-    try:
-        return matrix.weight() if isinstance(matrix, IntegerCodes) else matrix
-    except NoExactFormError as error:
-        raise NoExactFormError(f"in {name}, {error}") from error

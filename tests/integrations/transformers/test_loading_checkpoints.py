@@ -10,13 +10,14 @@ from functools import partial
 import pytest
 import stored_forms as forms
 import torch
-from quantized_checkpoints import edit_config, quantize_folder, read_shards, write_shards
+from quantized_checkpoints import edit_config, fused_projections, quantize_folder, read_shards, write_shards
 from stored_forms import by_expert, by_name, config_groups, group
-from tiny_models import needs_the_pinned_transformers, tiny_config, token_ids
+from tiny_models import needs_the_pinned_transformers, tiny_config, tiny_model, token_ids
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import hub
 
 from moe_hal.integrations.transformers import expert_bytes, load_quantized
+from moe_hal.integrations.transformers.dense_layers import dense_matrices
 from moe_hal.weights import foreign
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 1}
@@ -101,6 +102,13 @@ def assert_like_twin(model, twin):
     torch.testing.assert_close(logits(model), expected, atol=1e-3, rtol=1e-3)
 
 
+def attention_formats(model):
+    """Of the first layer's plain linear layers."""
+    weights = [matrix for key, matrix in dense_matrices(model).items() if re.search(r"0\.self_attn\.\w+\.weight", key)]
+    assert weights
+    return [matrix.held.format if matrix.is_quantized else "floats" for matrix in weights]
+
+
 def change(folder, edit):
     tensors = read_shards(folder)
     write_shards(folder, edit(tensors) or tensors)
@@ -178,9 +186,37 @@ def test_gives_its_twins_logits_and_saves(name, write, tmp_path):
     folder, twin = write(*checkpoint)
     model = load_quantized(folder)
     assert list(expert_bytes(model)) == formats.split()
+    assert set(attention_formats(model)) <= {*formats.split(), "fp8"}
     assert_like_twin(model, twin)
     model.save_pretrained(tmp_path / "saved")
     torch.testing.assert_close(logits(load_quantized(tmp_path / "saved")), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("store", "settings", "formats"),
+    [
+        (forms.nvfp4, NVFP4, "nvfp4 " * 4),
+        (partial(forms.gptq, symmetric=False), GPTQ | {"sym": False}, "int4 " * 4),
+        (forms.fp8, FP8, "fp8 " * 4),
+        (partial(forms.fp8, block=(32, 32), ending="_scale_inv"), BLOCK_FP8, "fp8 " * 4),
+        (
+            partial(forms.fp8, block=(48, 32), ending="_scale_inv"),
+            BLOCK_FP8 | {"weight_block_size": [48, 32]},
+            "fp8 " * 4,
+        ),
+        (by_name(forms.nvfp4, top_proj=forms.unchanged), NVFP4, "nvfp4 " * 3 + "floats"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*o_proj.weight is kept in floats")
+def test_projections_that_transformers_splits_or_fuses_keep_their_codes(store, settings, formats, tmp_path):
+    original = tiny_model("qwen3_moe", **SMALL, num_experts=3, moe_intermediate_size=32, num_key_value_heads=4)
+    with fused_projections(original, tmp_path / "twin"):
+        folder, twin = quantize_folder(tmp_path, store, settings)
+        model = load_quantized(folder)
+        assert attention_formats(model) == formats.split()
+        assert_like_twin(model, twin)
+        model.save_pretrained(tmp_path / "saved")
+        assert torch.equal(logits(load_quantized(tmp_path / "saved")), logits(model))
 
 
 def test_a_vision_wrapper_a_draft_layer_a_quantised_router_and_empty_biases(write):
@@ -359,7 +395,7 @@ def test_device_maps(ours, write, tmp_path):
     (tmp_path / "offload").mkdir()
     (tmp_path / "offload" / "index.json").write_text("{}")  # As another model's load leaves it.
     model = load_quantized(folder, device_map=split, offload_folder=tmp_path / "offload")
-    assert model.model.layers[0].self_attn.q_proj.weight.is_meta
+    assert model.model.layers[0].self_attn.q_norm.weight.is_meta
     assert torch.equal(logits(model), logits(plain))
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(load_quantized(tmp_path / "saved")), logits(plain))

@@ -17,7 +17,13 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from moe_hal.cli import app
-from moe_hal.integrations.transformers import expert_bytes, load_quantized, quantize_experts
+from moe_hal.integrations.transformers import (
+    MoeHalConfig,
+    expert_bytes,
+    load_quantized,
+    quantize_experts,
+    replace_linears,
+)
 from moe_hal.integrations.transformers.sharding import load_sharded
 from moe_hal.parallel import AllReduce, AllToAll
 
@@ -67,6 +73,9 @@ def test_quantising_while_loading_or_before_saving(tmp_path, format):
     quantize_experts(model, format, progress=False).save_pretrained(tmp_path / "ours")
     assert_shards_alike(2, tmp_path / "floats", model, quantization={"format": format})
     assert_shards_alike(2, tmp_path / "ours", model)
+    replace_linears(model, "int8", progress=False)
+    assert_shards_alike(2, tmp_path / "floats", model, SPLITS[:1], MoeHalConfig(format, dense="int8"))
+    assert_shards_alike(2, tmp_path / "ours", model, SPLITS[1:], MoeHalConfig(dense="int8"))
 
 
 def misuse(folder):
