@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_hal.layers.weight_slots import AnyWeight
+from moe_hal.weights.convert import common_form, join_gate_up
 from moe_hal.weights.convert.arguments import NoExactFormError
 from moe_hal.weights.convert.integer_codes import IntegerCodes
 from moe_hal.weights.foreign import Settings, Stack, StoredMatrix, find_matrices, read_matrix, read_settings, read_stack
@@ -85,26 +87,29 @@ class Checkpoint:
         return tensor
 
     def read_stack(self, stack: Stack) -> AnyWeight:
-        first, *others = stack.members
-        if not (self.is_own and first.is_quantized and not others):
-            if self.is_own:
-                self.read_floats(first)
-            name = first.name
-            return read_stack(
-                stack, self.tensors, self.settings, self.dtype, lambda why: self.warn_of_floats(name, why)
-            )
-        weight = self._read_own(first)
-        if weight.shape != tuple(stack.shape):
-            raise ValueError(
-                f"{first.name} holds [E, out, in] = {list(weight.shape)}, but the config needs {list(stack.shape)}. "
-                f"{FETCH_AGAIN}"
-            )
-        return weight
+        if self.is_own and any(stored.is_quantized for stored in stack.members):
+            return self._read_own_stack(stack)
+        for stored in stack.members if self.is_own else ():
+            self.read_floats(stored)
+        on_floats = partial(self.warn_of_floats, stack.members[0].name)
+        return read_stack(stack, self.tensors, self.settings, self.dtype, on_floats)
 
     def warn_of_floats(self, name: str, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             _logger.warning("moe_hal keeps %s, and any weight like it, in floats, since %s", name, reason)
+
+    def _read_own_stack(self, stack: Stack) -> QuantizedWeight:
+        """DBRX has gate and up apart."""
+        experts, rows, columns = stack.shape
+        needed = [experts, rows // len(stack.members), columns]
+        weights = [self._read_own(stored) for stored in stack.members]
+        for stored, weight in zip(stack.members, weights, strict=True):
+            if (found := list(weight.shape)) != needed:
+                raise ValueError(
+                    f"{stored.name} holds [E, out, in] = {found}, but the config needs {needed}. {FETCH_AGAIN}"
+                )
+        return reduce(join_gate_up, common_form(weights))
 
     def _read_own(self, stored: StoredMatrix) -> QuantizedWeight:
         weight = read_stored({part: self.tensors[key] for part, key in stored.keys.items()}, stored.name)

@@ -14,7 +14,7 @@ from moe_hal.weights.foreign.schemes import FETCH_AGAIN
 # What each projection is, by its usual names.
 ROLES = {
     **dict.fromkeys(("gate_proj", "w1"), "gate"),
-    **dict.fromkeys(("up_proj", "w3"), "up"),
+    **dict.fromkeys(("up_proj", "w3", "v1"), "up"),
     **dict.fromkeys(("gate_up_proj", "w13", "input_linear", "fc1"), "gate and up"),
     **dict.fromkeys(("down_proj", "w2", "output_linear", "fc2"), "down"),
 }
@@ -82,9 +82,11 @@ def match_layers(layers: Iterable[str], found: list[ExpertTensors]) -> dict[str,
 
 
 def _holds_all_experts(match: re.Match[str], stored: StoredMatrix, checkpoint: Checkpoint) -> bool:
-    """Dense layers have the same names, and one axis fewer."""
+    """Dense layers have the same names, and one axis fewer. In our own folders they have it, for one expert."""
+    if match["owner"].endswith(".experts"):
+        return True
     codes = checkpoint.codes_of(stored)
-    return match["owner"].endswith(".experts") or (codes is not None and codes.ndim == (2 if match["bias"] else 3))
+    return codes is not None and codes.ndim == (2 if match["bias"] else 3) and len(codes) > 1
 
 
 def _numbers(name: str) -> list[str]:

@@ -130,9 +130,10 @@ EVERY_FORMAT = [
     cases(
         {
             ("granitemoe", "int4"): ["one", "tensor"],  # Its head is tied to the embedding.
-            ("mixtral", "nvfp4"): ["one"],
+            ("mixtral", "nvfp4"): ["one"],  # Its routers have another name in transformers.
             ("gpt_oss", "int8"): [],
-            ("deepseek_v3", "fp8"): [],
+            ("deepseek_v3", "fp8"): ["one"],  # Its shared experts are named as the routed ones are.
+            ("llama4_text", "mxfp4"): [],
         }
     ),
 )
@@ -154,6 +155,12 @@ def test_activations_are_rounded_only_on_request(engines, int4):
     folder, twin = int4
     run = engines.generate(folder, dtype="float32", variables={"MOE_HAL_VLLM_QUANTIZE_ACTIVATIONS": "1"})
     assert 10 * EXACT < run.errors(twin).median() < 0.1
+
+
+@thorough
+def test_every_format_in_bf16_and_compiled(engines, mixed):
+    folder, twin = mixed
+    assert engines.generate(folder, dtype="bfloat16", enforce_eager=False).errors(twin).median() < 0.1
 
 
 @thorough

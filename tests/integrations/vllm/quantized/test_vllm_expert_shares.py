@@ -6,9 +6,11 @@ import pytest
 import torch
 import vllm_checkpoints as checkpoints
 from quantized_checkpoints import read_shards
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_hal import Activation, fused_experts
-from moe_hal.integrations.transformers import load_quantized
+from moe_hal.integrations.transformers import load_quantized, quantize_experts
+from moe_hal.integrations.transformers.matrices import expert_matrices
 from moe_hal.integrations.transformers.weights import read_weights
 from moe_hal.integrations.vllm.quantized.checkpoint import Checkpoint
 from moe_hal.integrations.vllm.quantized.expert_shares import ExpertsLayer, read_share
@@ -105,6 +107,20 @@ def test_folders_of_every_stored_version(folder):
         "expert", read_shards(FIXTURES / folder), {"quant_method": "moe_hal"}, width=32, **layer
     )
     assert_close(found, outputs(*expected, activation=layer.get("activation", SILU)))
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_folder_of_ours_with_gate_and_up_apart(tmp_path, split):
+    """DBRX's."""
+    sizes = {"d_model": HIDDEN, "n_heads": 1, "n_layers": 1, "vocab_size": 16}
+    experts = {"ffn_hidden_size": 64, "moe_num_experts": EXPERTS, "moe_top_k": 1}
+    attention = {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8}
+    config = AutoConfig.for_model("dbrx", **sizes, ffn_config=experts, attn_config=attention, initializer_range=0.2)
+    model = quantize_experts(AutoModelForCausalLM.from_config(config), "nvfp4", progress=False)
+    model.save_pretrained(tmp_path)
+    gate, up, down = (matrix.held.dequantize(torch.float32) for matrix in expert_matrices(model).values())
+    found = summed_over_workers(split, read_shards(tmp_path), {"quant_method": "moe_hal"}, width=64)
+    assert_close(found, outputs(torch.cat([gate, up], 1), down))
 
 
 @pytest.mark.parametrize(("width", "ranks"), [(32, 2), (64, 4)])
