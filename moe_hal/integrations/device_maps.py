@@ -18,7 +18,7 @@ from moe_hal.integrations.peft.targets import runs_on_moe_hal
 from moe_hal.layers.host import is_on_host, keep_on_host, with_adapters
 from moe_hal.weights.stored import StoredWeight
 
-# The attribute that marks a module whose weights will be rounded once it has been placed.
+# The attribute that marks a module whose quantised weights will arrive once it has been placed.
 AWAITS_CODES = "_awaits_codes"
 
 
@@ -60,7 +60,7 @@ def _attach_hooks(attach: Callable[..., None], _: object, arguments: tuple[Any, 
     beside_accelerator = torch.device(options["execution_device"][""]).type != "cpu"
 
     def stays(path: str, module: nn.Module) -> bool:
-        ours = holds_codes(module) or _awaits_codes(model, module) or (beside_accelerator and _is_served(module))
+        ours = holds_codes(module) or AWAITS_CODES in vars(module) or (beside_accelerator and runs_on_moe_hal(module))
         return is_on_host(module) or (ours and _is_offloaded(path, offloaded))
 
     staying = (path for path, module in model.named_modules(remove_duplicate=False) if path and stays(path, module))
@@ -72,20 +72,6 @@ def _attach_hooks(attach: Callable[..., None], _: object, arguments: tuple[Any, 
         keep_on_host(model.get_submodule(path))
     with hiding(model, outermost):
         attach(*arguments, **options)
-
-
-def _is_served(module: Any) -> bool:
-    if "separate_matrices" in vars(module):  # DBRX's and JetMoE's.
-        return bool(module.config._experts_implementation == "moe_hal")
-    return runs_on_moe_hal(module)
-
-
-def _awaits_codes(model: nn.Module, module: nn.Module) -> bool:
-    """`from_pretrained` places an empty parameter for each of our quantised weights, which come afterwards."""
-    if AWAITS_CODES in vars(module):
-        return True
-    loads_ours = getattr(model, "quantization_method", None) == "moe_hal"
-    return loads_ours and any(parameter.shape == (0,) for parameter in module.parameters(recurse=False))
 
 
 def _parents(path: str) -> Iterator[str]:

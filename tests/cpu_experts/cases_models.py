@@ -98,6 +98,23 @@ def test_generating_moves_only_activations_and_the_weights_stay_mapped(folders):
     assert file_behind(experts_modules(model)[0].down_proj) == folders / "floats/model.safetensors"
 
 
+def test_quantised_experts_run_straight_from_their_file(folders):
+    with no_experts_cross():
+        model = keep_experts_on_cpu(load_quantized(folders / "int4"), CARD)
+    assert_same_logits(model, load(folders / "int4"))
+    weights = [weight for each in experts_modules(model.to(CARD)) for weight in (each.gate_up_proj, each.down_proj)]
+    files = {file_behind(tensor) for weight in weights for tensor in (weight.codes, weight.scale)}
+    assert files == {folders / "int4/model.safetensors"}
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_quantising_while_loading_under_a_device_map(place, folders, tmp_path):
+    options = {"quantization_config": MoeHalConfig("int4"), "device_map": by_experts(place), "offload_folder": tmp_path}
+    with no_experts_cross():
+        model = from_pretrained(folders / "floats", **options)
+    assert_same_logits(model, load(folders / "int4"))
+
+
 def test_a_count_is_of_the_first_layers_dense_ones_too():
     twin = twin_of("deepseek_v3")
     model = keep_experts_on_cpu(copy.deepcopy(twin), CARD, 2)
@@ -137,14 +154,14 @@ def test_families_with_blocks_of_their_own(family):
 
 @pytest.mark.parametrize("adapt_first", [False, True])
 def test_adapters_stay_beside_quantised_experts(adapt_first):
-    twin = quantize_experts(twin_of(), "int4", progress=False)
+    twin = adapted(quantize_experts(twin_of(), "int4", progress=False))
     with no_experts_cross():
         model = keep_experts_on_cpu(adapted(twin_of()), CARD) if adapt_first else keep_experts_on_cpu(twin_of(), CARD)
         quantize_experts(model, "int4", progress=False)
         model = (model if adapt_first else adapted(model)).to(CARD)
     assert {parameter.device.type for parameter in model.parameters() if parameter.requires_grad} == {"cpu"}
     with no_new_tensor_of((8, 192, 32), (8, 32, 96)):
-        assert_trains_alike(model, twin := adapted(twin))
+        assert_trains_alike(model, twin)
     assert_same_logits(model.merge_and_unload().to(CARD), twin.merge_and_unload())
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from moe_hal.integrations.device_maps import AWAITS_CODES
 from moe_hal.integrations.transformers.key_mapping import locator
 from moe_hal.integrations.transformers.matrices import WEIGHT_NAMES, all_matrices, expert_matrices
 from moe_hal.integrations.transformers.model_config import QUANT_METHOD, ExpertsQuantizationConfig, update_config
@@ -78,6 +79,8 @@ class ExpertsQuantizer(HfQuantizer):
         for key in self._ties:
             matrices[key].hold_blank(0, matrices[key].float_type)
         self._blanks = [matrices[key] for key in self._found]
+        for key in (*self._found, *self._ties):
+            vars(matrices[key].module)[AWAITS_CODES] = True
         entries = rf"\.({'|'.join(WEIGHT_NAMES)})\.({'|'.join(('layout', 'codes', *DESCRIBED_TENSORS))})$"
         placeholders = (f"^{re.escape(key)}$" for key in (*self._found, *self._ties))  # Tied ones are not saved.
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), entries}
@@ -89,6 +92,7 @@ class ExpertsQuantizer(HfQuantizer):
             key, weight = self._found.popitem()
             places: dict[torch.device, tuple[WeightSlot, ...]] = {}
             for matrix in (matrices[each] for each in (key, *self._ties) if self._ties.get(each, each) == key):
+                vars(matrix.module).pop(AWAITS_CODES, None)
                 device = weight.device if is_on_host(matrix.module) else matrix.held.device
                 places[device] = (*places.get(device, ()), matrix)
             replace_weights({slots: weight.to(device) for device, slots in places.items()})
