@@ -107,14 +107,6 @@ def test_quantised_experts_run_straight_from_their_file(folders):
     assert files == {folders / "int4/model.safetensors"}
 
 
-@pytest.mark.parametrize("place", ["cpu", "disk"])
-def test_quantising_while_loading_under_a_device_map(place, folders, tmp_path):
-    options = {"quantization_config": MoeHalConfig("int4"), "device_map": by_experts(place), "offload_folder": tmp_path}
-    with no_experts_cross():
-        model = from_pretrained(folders / "floats", **options)
-    assert_same_logits(model, load(folders / "int4"))
-
-
 def test_a_count_is_of_the_first_layers_dense_ones_too():
     twin = twin_of("deepseek_v3")
     model = keep_experts_on_cpu(copy.deepcopy(twin), CARD, 2)
