@@ -160,3 +160,8 @@ def load_plugins(*, version=None, rival=False):
 def key_of_compiled_graphs():
     load_plugins()
     return hash_factors(envs.compile_factors())
+
+
+def switch_after_registering(backend):
+    importlib.import_module("moe_hal.integrations.vllm").register(backend)
+    return os.environ["MOE_HAL_VLLM"]

@@ -28,6 +28,14 @@ def check_version(version: str) -> None:
         )
 
 
+def check_plugin_list(allowed: str | None) -> None:
+    """Only a program that calls `register` itself gets this far with such a list."""
+    if allowed is not None and "moe_hal" not in allowed.split(","):
+        raise UnservedError(
+            "vLLM's workers", f"VLLM_PLUGINS={allowed} keeps them from loading it. Add moe_hal to that list"
+        )
+
+
 def check_options(layer: Any, engine: Any) -> None:
     """Refuses the options in `engine`, a `VllmConfig`, that need vLLM's own kernels for this layer's experts."""
     moe = layer.moe_config

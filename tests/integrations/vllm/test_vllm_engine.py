@@ -150,6 +150,12 @@ def test_loading_the_plugin_stops_vllm_where_it_cannot_hook_in(engines, situatio
     assert reason in reason_of(engines.call, "vllm_jobs:load_plugins", **situation)
 
 
+def test_registering_by_hand_reaches_the_workers_or_is_refused(engines):
+    job = "vllm_jobs:switch_after_registering"
+    assert engines.call(job, "cpu", variables={"MOE_HAL_VLLM": "", "VLLM_PLUGINS": "other,moe_hal"})[0] == "cpu"
+    assert "VLLM_PLUGINS=other" in reason_of(engines.call, job, None, variables={"VLLM_PLUGINS": "other"})
+
+
 @pytest.mark.parametrize("switch", ["", "0"])
 def test_unasked_the_entry_point_imports_nothing_else(engines, switch):
     program = """
