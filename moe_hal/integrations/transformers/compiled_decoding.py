@@ -8,15 +8,17 @@ import torch
 import wrapt
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+from torch.nn.modules.module import _has_any_global_hook
 from transformers import CompileConfig, GenerationMixin, PreTrainedModel, StaticCache
 
-from moe_hal.integrations.transformers.trimmed_cache import mark_lengths, trim_layers
+from moe_hal.integrations.transformers.trimmed_cache import capacity_of, marked_lengths, trim_layers
 from moe_hal.ops.checks import check_count
 
 # A program serves one size of cache, so sizes are rounded up to a power of two, and to at least this.
 _LEAST_CAPACITY = 2048
 # These would check each tensor between two kernels, on every step.
 _CPU_OPTIONS = {"size_asserts": False, "alignment_asserts": False}
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
@@ -44,7 +46,7 @@ def compile_decoding(
         config.mode, config.options = None, {name: value for name, value in _CPU_OPTIONS.items() if _is_option(name)}
     options = {"cache_implementation": "static", "max_cache_len": max_length, "compile_config": config}
     ids = torch.zeros(batch_size, 2, dtype=torch.long, device=model.device)
-    one_step = {"min_new_tokens": 2, "max_new_tokens": 2, "do_sample": False, "num_beams": 1}
+    one_step = {"min_new_tokens": 2, "max_new_tokens": 2, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     console = Console(stderr=True, quiet=not progress)
     console.print("Compiling the decoding step. Later runs reuse most of this work.")
     with Progress(SpinnerColumn(), TimeElapsedColumn(), console=console, transient=True) as display:
@@ -59,21 +61,44 @@ def _is_option(name: str) -> bool:
 
 @wrapt.patch_function_wrapper(GenerationMixin, "_prepare_cache_for_generation")
 def _prepare_cache(original: Callable[..., Any], model: Any, arguments: Any, options: Any) -> Any:
-    generation_config, model_kwargs = arguments[:2]
-    if not isinstance(generation_config.compile_config, _DecodingConfig):
+    config, model_kwargs = arguments[:2]
+    if not isinstance(config.compile_config, _DecodingConfig):
         return original(*arguments, **options)
-    longest = max(generation_config.max_length, generation_config.max_cache_len or 0, _LEAST_CAPACITY)
-    generation_config.max_cache_len = 1 << (longest - 1).bit_length()
+    # Unlike `config.max_length`, this counts a prompt that is given as embeddings.
+    needed = arguments[4] if len(arguments) > 4 else options["max_cache_length"]
+    given = next((model_kwargs[name] for name in _CACHE_NAMES if model_kwargs.get(name) is not None), None)
+    if config.disable_compile or config.num_beams > 1:
+        # transformers compiles no beam search, and would copy a static cache's whole capacity for each token.
+        config.cache_implementation = config.max_cache_len = config.compile_config = None
+        return original(*arguments, **options)
+    if given is None:
+        config.max_cache_len = 1 << (max(needed, config.max_cache_len or 0, _LEAST_CAPACITY) - 1).bit_length()
+    else:
+        _check_reusable(given, needed)
+        config.cache_implementation = config.max_cache_len = None
     result = original(*arguments, **options)
-    if not model._valid_auto_compile_criteria(model_kwargs, generation_config):
+    if not model._valid_auto_compile_criteria(model_kwargs, config):
         raise ValueError(
             f"cannot compile {type(model).__name__}'s decoding: transformers has no static cache for it, its cache is "
             "turned off, or it is offloaded"
         )
     for cache in model_kwargs.values():
-        if isinstance(cache, StaticCache) and model.device.type == "cpu":
-            trim_layers(cache, generation_config.max_cache_len)
+        if isinstance(cache, StaticCache) and cache is not given and model.device.type == "cpu":
+            trim_layers(cache, config.max_cache_len)
     return result
+
+
+def _check_reusable(cache: Any, needed: int) -> None:
+    if not isinstance(cache, StaticCache):
+        raise ValueError(
+            f"compiled decoding cannot continue from a {type(cache).__name__}; pass a StaticCache, such as the one "
+            "that generate gives with the same options and return_dict_in_generate=True"
+        )
+    if (capacity := capacity_of(cache)) is not None and capacity < needed:
+        raise ValueError(
+            f"this cache has room for {capacity} tokens, but the text may need {needed}; lower max_new_tokens, or "
+            "start again with a larger max_length in compile_decoding"
+        )
 
 
 @wrapt.patch_function_wrapper(PreTrainedModel, "get_compiled_call")
@@ -85,8 +110,13 @@ def _get_compiled_call(original: Callable[..., Any], model: Any, arguments: Any,
     compiled = torch.compile(_step, **config.to_dict())
 
     def step(**inputs: Any) -> Any:
-        mark_lengths(inputs)
-        return compiled(model, inputs)
+        ids = inputs.get("input_ids")
+        # A chunk of the prompt or a draft would need a program for its length. No program notices a global hook.
+        if ids is None or ids.shape[1] != 1 or _has_any_global_hook():  # type: ignore[no-untyped-call]
+            return model(**inputs)
+        # By default a program also runs after its modules gain hooks, and skips them. PEFT's `adapter_names` adds some.
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False), marked_lengths(inputs):
+            return compiled(model, inputs)
 
     return step
 

@@ -3,6 +3,8 @@
 One compiled program serves every length, before and after a sliding window has filled.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +19,8 @@ class TrimmedLayer(StaticLayer):
 
     Attributes:
         step: Shared by the layers that have one window. Its `end` and `span` are tensors whose first sizes say where
-            the step under way stops reading and how much it reads. To the compiler, those are symbols.
+            the step under way stops reading and how much it reads. To the compiler, those are symbols. Between
+            steps they are None.
     """
 
     def __init__(self, capacity: int, window: int | None, step: SimpleNamespace) -> None:
@@ -40,26 +43,43 @@ class TrimmedLayer(StaticLayer):
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """How many tokens the next queries see, and the first of them."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and self.step.span is not None:
             span = self.step.span.shape[0]
             return span, self.step.end.shape[0] - span if self.is_sliding else 0
         held = int(self.cumulative_length)
         start = 0 if self.window is None else max(held - self.window + 1, 0)
         return held + query_length - start, start
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The room that is not yet written holds whatever was in the process's memory, which a file must not get."""
+        state, held = dict(vars(self)), int(self.cumulative_length)
+        for name in ("keys", "values") if self.is_initialized else ():
+            state[name] = torch.nn.functional.pad(state[name][:, :, :held], (0, 0, 0, self.max_cache_len - held))
+        return state
+
 
 def trim_layers(cache: StaticCache, capacity: int) -> None:
-    """Replaces those of an empty cache's layers that hold keys and values alone."""
+    """Replaces an empty cache's layers of keys and values, unless one holds more and would share a mask with them."""
     steps: dict[int | None, SimpleNamespace] = {}
     layers: list[Any] = cache.layers
-    for place, layer in enumerate(layers):
-        if type(layer) in (StaticLayer, StaticSlidingWindowLayer):
+    attending = {place: layer for place, layer in enumerate(layers) if isinstance(layer, StaticLayer)}
+    if all(type(layer) in (StaticLayer, StaticSlidingWindowLayer) for layer in attending.values()):
+        for place, layer in attending.items():
             window = layer.max_cache_len if layer.is_sliding else None
-            layers[place] = TrimmedLayer(capacity, window, steps.setdefault(window, SimpleNamespace()))
+            step = steps.setdefault(window, SimpleNamespace(span=None, end=None))
+            layers[place] = TrimmedLayer(capacity, window, step)
 
 
-def mark_lengths(inputs: dict[str, Any]) -> None:
-    """Call it on a forward's arguments before each compiled step."""
+def capacity_of(cache: StaticCache) -> int | None:
+    """The most tokens that it takes, or None if all its layers drop their oldest."""
+    attending = (layer for layer in cache.layers if isinstance(layer, StaticLayer))
+    sizes = (layer.max_cache_len for layer in attending if not isinstance(layer, StaticSlidingWindowLayer))
+    return min(sizes, default=None)
+
+
+@contextmanager
+def marked_lengths(inputs: dict[str, Any]) -> Iterator[None]:
+    """Goes around each compiled step, and takes its forward's arguments."""
     layers = (layer for given in inputs.values() if isinstance(given, StaticCache) for layer in given.layers)
     by_window = {layer.window: layer for layer in layers if isinstance(layer, TrimmedLayer)}
     for layer in by_window.values():
@@ -69,6 +89,11 @@ def mark_lengths(inputs: dict[str, Any]) -> None:
     for mask in masks.values() if isinstance(masks, dict) else [masks]:
         if isinstance(mask, Tensor):
             _varying(mask, mask.ndim - 1)
+    try:
+        yield
+    finally:
+        for layer in by_window.values():
+            layer.step.span = layer.step.end = None
 
 
 def _varying(tensor: Tensor, axis: int) -> Tensor:

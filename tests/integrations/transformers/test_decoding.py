@@ -1,11 +1,13 @@
 """Grouped attention, the growing cache and the compiled step each give what transformers' own would."""
 
 import copy
+import pickle
 
 import pytest
 import torch
-from helpers.tiny_models import cache_of, tiny_model, token_ids
+from helpers.tiny_models import cache_of, continuing, tiny_model, token_ids
 from torch.testing import assert_close
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -113,3 +115,80 @@ def test_one_inductor_program_serves_every_length(capsys):
         inputs = {**padded(2, length), "max_new_tokens": new_tokens, **GREEDY}
         assert_close(model.generate(**inputs, **options).logits, model.generate(**inputs).logits, atol=1e-4, rtol=0)
     assert counted_programs() == before + 1
+
+
+@pytest.fixture(scope="module")
+def traced():
+    """A model and its options, with Dynamo's programs run as they are traced. Inductor would take far longer."""
+    torch.compiler.reset()
+    register()
+    model = tiny_model("qwen3_moe", "moe_hal", num_hidden_layers=1)
+    with torch.compiler.set_stance("force_eager"):
+        options = compile_decoding(model, progress=False)
+    options["compile_config"].backend, options["compile_config"].options = "eager", None
+    model.generate(token_ids(1, 2), max_new_tokens=2, **options)
+    return model, options
+
+
+def assert_same_answer(model, options, **inputs):
+    inputs = {"max_new_tokens": 3, **GREEDY, **inputs}
+    expected = model.generate(**inputs)
+    found = model.generate(**inputs, **options)
+    assert_close(found.logits, expected.logits, atol=1e-4, rtol=0)
+    return found
+
+
+def test_hooks_that_come_after_compiling_are_called(traced):
+    def double(module, arguments, output):
+        return 2 * output if module is model.lm_head else None
+
+    model, options = traced
+    for add in (torch.nn.modules.module.register_module_forward_hook, model.lm_head.register_forward_hook):
+        with add(double):
+            assert_same_answer(model, options, input_ids=token_ids(1, 5))
+
+
+def test_other_ways_of_generating_need_no_other_program(traced):
+    (model, options), ids, before = traced, token_ids(1, 12), counted_programs()
+    assert_same_answer(model, options, input_ids=ids, prefill_chunk_size=5)
+    for way in ({"num_beams": 2}, {"disable_compile": True}):
+        assert type(cache_of(assert_same_answer(model, options, input_ids=ids, **way))) is DynamicCache
+    first = assert_same_answer(model, options, input_ids=ids)
+    longer = torch.cat([first.sequences, ids], 1)
+    assert_same_answer(model, options | continuing(cache_of(first)), input_ids=longer)
+    assert counted_programs() == before
+
+
+@pytest.fixture
+def uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def test_the_cache_has_room_for_a_prompt_of_embeddings(uncompiled):
+    model = tiny_model("qwen3_moe", "moe_hal", num_hidden_layers=1)
+    assert_same_answer(model, compile_decoding(model, progress=False), inputs_embeds=torch.randn(1, 2050, 32))
+
+
+def test_layers_that_share_a_mask_have_caches_of_one_size(uncompiled):
+    layer_types = ["sliding_attention", "compressed_sparse_attention"]
+    model = tiny_model("deepseek_v4", "moe_hal", layer_types=layer_types, sliding_window=8)
+    assert_same_answer(model, compile_decoding(model, progress=False), **padded(1, 5))
+
+
+def test_a_returned_cache_keeps_nothing_but_its_tokens(uncompiled, monkeypatch):
+    model = tiny_model("qwen3_moe", "moe_hal", num_hidden_layers=1)
+    options = compile_decoding(model, progress=False)
+    first = assert_same_answer(model, options, input_ids=token_ids(1, 5))
+    (layer,) = cache_of(first).layers
+    layer.keys[:, :, 7:] = layer.values[:, :, 7:] = 1
+    loaded = pickle.loads(pickle.dumps(cache_of(first)))
+    assert not loaded.layers[0].keys[:, :, 7:].any()
+    assert not loaded.layers[0].values[:, :, 7:].any()
+    assert_same_answer(model, options | continuing(loaded), input_ids=first.sequences)
+    with pytest.raises(ValueError, match="room for 2048 tokens"):
+        model.generate(first.sequences, max_new_tokens=2048, **options, **continuing(loaded))
+    with pytest.raises(ValueError, match="cannot continue from a DynamicCache"):
+        model.generate(first.sequences, max_new_tokens=2, **options, **continuing(DynamicCache()))
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # As in a user's own compiled forward.
+    assert layer.get_mask_sizes(1) == (8, 0)
