@@ -76,7 +76,7 @@ def bench_model(settings: ModelSettings, progress: Progress = lambda _: None) ->
     progress(f"loading {settings.name}")
     model, tokenizer = load_model(settings.name, settings.dtype, get_backend(device).device)
     prompt = _prose(tokenizer, settings.prompt_tokens)
-    forms = {} if is_stored_quantized else {TRANSFORMERS: _Form(_stock(model))}
+    forms = {} if is_stored_quantized else _stock_form(model)
     forms |= _our_forms(model, settings, progress)
 
     runs: dict[str, list[Generation]] = {name: [] for name in forms}
@@ -111,13 +111,16 @@ def _check(settings: ModelSettings) -> bool:
     return stored
 
 
-def _stock(model: Any) -> Any:
-    stock = _twin(model)
-    stock.set_experts_implementation(TRANSFORMERS)
+def _stock_form(model: Any) -> dict[str, _Form]:
+    stock, name = _twin(model), TRANSFORMERS
+    try:
+        stock.set_experts_implementation(name)
+    except ValueError:  # Llama 4, DBRX and JetMoE have only their own code.
+        stock.set_experts_implementation(name := "eager")
     # transformers ignores the call for some models, and two rows would then time the same code.
-    if any(module.config._experts_implementation != TRANSFORMERS for module in experts_modules(stock)):
-        raise ValueError(f"{type(model).__name__} cannot switch its experts to {TRANSFORMERS} once it is loaded")
-    return stock
+    if any(module.config._experts_implementation != name for module in experts_modules(stock)):
+        raise ValueError(f"{type(model).__name__} cannot switch its experts to {name} once it is loaded")
+    return {name: _Form(stock)}
 
 
 def _our_forms(model: Any, settings: ModelSettings, progress: Progress) -> dict[str, _Form]:

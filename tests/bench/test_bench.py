@@ -366,6 +366,13 @@ def test_the_model_command_says_whether_tokens_agree(tmp_path):
         assert "The greedy tokens differ" in bench(*options, "--tokens", 8, "--device", "abacus").stdout
 
 
+@pytest.mark.parametrize("family", ["llama4", "dbrx", "jetmoe"])
+def test_a_family_with_no_grouped_mm_is_timed_beside_its_own_code(family, tmp_path):
+    save_tiny_model(tmp_path, family, num_hidden_layers=1)
+    result = bench("--model", tmp_path, "--dtype", "fp32", "--tokens", 4, "--new-tokens", 2, "--rounds", 1)
+    assert "All 2 greedy tokens agree between eager and moe_hal" in result.stdout
+
+
 def test_the_model_command_switches_the_rounding_of_activations(tmp_path):
     def gemm(rows, weight, *arguments):
         allowed.append(weight.quantize_activations)

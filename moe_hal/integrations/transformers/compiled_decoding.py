@@ -1,5 +1,6 @@
 """Has `generate` run each decoding step as one Inductor program, over a static cache."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -61,11 +62,11 @@ def _is_option(name: str) -> bool:
 
 @wrapt.patch_function_wrapper(GenerationMixin, "_prepare_cache_for_generation")
 def _prepare_cache(original: Callable[..., Any], model: Any, arguments: Any, options: Any) -> Any:
-    config, model_kwargs = arguments[:2]
+    named = inspect.signature(original).bind(*arguments, **options).arguments
+    config, model_kwargs = named["generation_config"], named["model_kwargs"]
     if not isinstance(config.compile_config, _DecodingConfig):
         return original(*arguments, **options)
-    # Unlike `config.max_length`, this counts a prompt that is given as embeddings.
-    needed = arguments[4] if len(arguments) > 4 else options["max_cache_length"]
+    needed = named["max_cache_length"]  # Unlike `config.max_length`, it counts a prompt of embeddings.
     given = next((model_kwargs[name] for name in _CACHE_NAMES if model_kwargs.get(name) is not None), None)
     if config.disable_compile or config.num_beams > 1:
         # transformers compiles no beam search, and would copy a static cache's whole capacity for each token.
@@ -112,7 +113,7 @@ def _get_compiled_call(original: Callable[..., Any], model: Any, arguments: Any,
     def step(**inputs: Any) -> Any:
         ids = inputs.get("input_ids")
         # A chunk of the prompt or a draft would need a program for its length. No program notices a global hook.
-        if ids is None or ids.shape[1] != 1 or _has_any_global_hook():  # type: ignore[no-untyped-call]
+        if ids is None or ids.shape[1] != 1 or _has_any_global_hook():
             return model(**inputs)
         # By default a program also runs after its modules gain hooks, and skips them. PEFT's `adapter_names` adds some.
         with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False), marked_lengths(inputs):

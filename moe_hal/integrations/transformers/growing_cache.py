@@ -1,5 +1,6 @@
 """A cache for `generate` that appends in place. transformers' own copies all its keys and values for each token."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -69,7 +70,8 @@ def _growing(layer: Any) -> Any:
 
 @wrapt.patch_function_wrapper(GenerationMixin, "_prepare_cache_for_generation")
 def _prepare_cache(original: Callable[..., Any], model: Any, arguments: Any, options: Any) -> Any:
-    generation_config, model_kwargs = arguments[:2]
+    named = inspect.signature(original).bind(*arguments, **options).arguments
+    generation_config, model_kwargs = named["generation_config"], named["model_kwargs"]
     given = set(map(id, model_kwargs.values()))
     result = original(*arguments, **options)
     # Beam search reorders the cache on every step. One that is returned may be saved, which would take its room too.

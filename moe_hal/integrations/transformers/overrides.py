@@ -139,14 +139,19 @@ def _tie_weights(original: Method, model: Any, *arguments: Any, **options: Any) 
 
 @_overrides("_resize_token_embeddings")
 def _resize_token_embeddings(
-    original: Method, model: Any, size: int | None, pad_to_multiple_of: int | None = None, *rest: Any, **options: Any
+    original: Method,
+    model: Any,
+    new_num_tokens: int | None,
+    pad_to_multiple_of: int | None = None,
+    *rest: Any,
+    **options: Any,
 ) -> Any:
     if has_quantized_dense(model):
-        if size in (None, model.get_input_embeddings().weight.shape[0]) and pad_to_multiple_of is None:
+        if new_num_tokens in (None, model.get_input_embeddings().weight.shape[0]) and pad_to_multiple_of is None:
             return model.get_input_embeddings()
         check_resizable(model)
     head = model.get_output_embeddings()
-    embedding = original(model, size, pad_to_multiple_of, *rest, **options)
+    embedding = original(model, new_num_tokens, pad_to_multiple_of, *rest, **options)
     if isinstance(head, Linear) and is_ordinary(resized := model.get_output_embeddings()):  # It is a new layer.
         adopt(resized)
         vars(resized).update({name: vars(head)[name] for name in vars(head).keys() & Linear.__annotations__})

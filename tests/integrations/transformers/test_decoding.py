@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers.tiny_models import cache_of, continuing, tiny_model, token_ids
 from torch.testing import assert_close
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -69,6 +69,15 @@ def test_generating_gives_what_transformers_cache_does(family):
     assert_close(tuple(output.logits[:, -1] for output in outputs), expected.logits)
     kinds = [set(map(type, cache_of(output).layers)) for output in (outputs[-1], expected)]
     assert [each & {GrowingLayer, DynamicLayer} for each in kinds] == [{GrowingLayer}, {DynamicLayer}]
+
+
+def test_other_models_may_name_the_arguments_that_prepare_a_cache():
+    """As Kyutai's speech model does."""
+    found, sizes = {}, {"batch_size": 1, "max_cache_length": 8}
+    tiny_model("granite")._prepare_cache_for_generation(
+        generation_config=GenerationConfig(use_cache=True), model_kwargs=found, generation_mode=None, **sizes
+    )
+    assert [type(cache) for cache in found.values()] == [DynamicCache]
 
 
 def test_the_cache_grows_in_place_and_never_changes_what_it_gave_out():
