@@ -37,6 +37,7 @@ _CHARACTERS_FOR_A_TOKEN = 64
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # In these, every space and line end has a zero byte.
 _UNMARKED_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_GUESS = " (Windows-1252), which is a guess; if it is in another code page, name that with --encoding"
 
 
 class Format(str, Enum):
@@ -87,7 +88,8 @@ def evaluate(
     for heading in ("perplexity", "change", "MiB", "prefill tokens/s", "decode tokens/s"):
         table.add_column(heading, justify="right")
     with reporting_errors():
-        prose = _read(text, encoding)[: _CHARACTERS_FOR_A_TOKEN * tokens]
+        prose, read_as = _read(text, encoding)
+        prose = prose[: _CHARACTERS_FOR_A_TOKEN * tokens]
         backend = get_backend(device)
         register(device, quantize_activations=quantize_activations)
         config = check_model(model)
@@ -136,6 +138,8 @@ def evaluate(
             gc.collect()  # A model has cycles, and two may not fit.
 
     out.print(f"{model}: {len(ids)} tokens of {text.name}, in windows of {context}", soft_wrap=True)
+    is_guess = encoding is None and read_as == "cp1252"
+    out.print(f"text:    read as {read_as}{_GUESS if is_guess else ''}", soft_wrap=True)
     out.print(f"backend: {describe(backend)}", soft_wrap=True)
     out.print(f"dense:   {', then '.join(dict.fromkeys(dense_sizes))}", soft_wrap=True)
     if quantize_activations:
@@ -147,12 +151,12 @@ def evaluate(
     out.print(table)
 
 
-def _read(text: Path, encoding: str | None) -> str:
-    """With neither a byte order mark nor Windows' line ends, so that every form of a text gives the same tokens."""
+def _read(text: Path, encoding: str | None) -> tuple[str, str]:
+    """The text and its encoding. With no byte order mark or Windows' line ends, every form gives the same tokens."""
     content = text.read_bytes()  # Once, since it may be a pipe.
     encoding = encoding or _detect_encoding(content)
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read().removeprefix("\ufeff")
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read().removeprefix("\ufeff"), encoding
     except (LookupError, UnicodeError) as error:
         fail(f"cannot read {text} as {encoding}: {error}")
 

@@ -43,23 +43,32 @@ def run(*arguments):
 def test_a_text_reads_the_same_in_every_encoding(prose, encodings, tmp_path):
     for encoding in encodings:
         (tmp_path / "text").write_bytes(prose.replace("\n", "\r\n").encode(encoding))
-        assert _read(tmp_path / "text", None) == prose, encoding
+        assert _read(tmp_path / "text", None)[0] == prose, encoding
 
 
 def test_another_encoding_must_be_named(folder, tmp_path):
     prose = "太陽の光はさまざまな色の光線からできています。" * 3
     (text := tmp_path / "text").write_bytes(prose.encode("shift_jis"))
-    assert _read(text, "shift_jis") == prose
+    assert _read(text, "shift_jis") == (prose, "shift_jis")
     for options, message in [((), "--encoding"), (("--encoding", "zip"), "as zip"), (("--encoding", "ascii"), "ascii")]:
         assert re.fullmatch(
             f"error: .*{message}.*\n", run("evaluate", "--model", folder, "--text", text, *options).stderr
         )
 
 
+def test_the_report_says_that_a_code_page_was_guessed(folder, tmp_path):
+    (text := tmp_path / "text").write_bytes(
+        "G\u00fcne\u015f do\u011fudan do\u011far ve renkler belirir.\n".encode("cp1254") * 9
+    )
+    report = run("evaluate", "--model", folder, "--text", text, "--format", "original", "--tokens", 8).stdout
+    assert re.search("read as cp1252 .* a guess.* --encoding", report)
+
+
 def test_evaluate_scores_all_of_a_text_that_is_shorter_than_asked(folder):
     options = "--format", "original", "--tokens", HUGE, "--context", HUGE
     result = run("evaluate", "--model", folder, "--text", folder / "text.txt", *options)
     assert f"{len(WESTERN.encode())} tokens of text.txt" in result.stdout
+    assert "read as utf_16_be\n" in result.stdout
 
 
 def test_every_finite_temperature_gives_an_answer(folder):
