@@ -27,6 +27,7 @@ from moe_hal.integrations.transformers.matrices import (
 from moe_hal.integrations.transformers.model_config import has_foreign_quantizer, update_config
 from moe_hal.integrations.transformers.quantize_model import dequantize_model
 from moe_hal.integrations.transformers.quantizer import ExpertsQuantizer
+from moe_hal.integrations.transformers.resuming import convert_saved_layout, trainer_is_loading
 from moe_hal.integrations.transformers.save_pretrained import involves_moe_hal, save
 from moe_hal.integrations.transformers.selection import check_as_configured, set_implementation
 from moe_hal.integrations.transformers.shards import regroup, shards_being_loaded
@@ -81,6 +82,8 @@ def _load_from_state_dict(
     original: Method, model: Any, state_dict: dict[str, Any], prefix: str, metadata: Any, *arguments: Any
 ) -> None:
     # Torch comes here before it loads any of the model's parts.
+    if not prefix and trainer_is_loading() and any(map(runs_on_moe_hal, model.modules())):
+        convert_saved_layout(model, state_dict)
     original(model, state_dict, prefix, metadata, *arguments)
     if (files := shards_being_loaded()) or has_quantized_entries(state_dict) or has_quantized_weights(model):
         every = {prefix + key: matrix for key, matrix in all_matrices(model).items()}

@@ -7,6 +7,7 @@ and programs import it by name, so the load looks at who calls.
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from safetensors.torch import load_file
@@ -16,15 +17,25 @@ from moe_hal.layers.weight_loading import read_forms
 from moe_hal.layers.weight_slots import WeightSlot
 
 
+def calling_frame(module: str, *functions: str) -> FrameType | None:
+    frame = inspect.currentframe()
+    while frame is not None and not (frame.f_globals.get("__name__") == module and frame.f_code.co_name in functions):
+        frame = frame.f_back
+    return frame
+
+
 def shards_being_loaded() -> dict[str, Path]:
     """The file of each key, if the caller is in the middle of loading quantised experts from shards."""
-    frame, loader = inspect.currentframe(), ("transformers.trainer_utils", "load_sharded_checkpoint")
-    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != loader:
-        frame = frame.f_back
+    return files if has_quantized_entries(files := shard_of_each_key()) else {}
+
+
+def shard_of_each_key() -> dict[str, Path]:
+    """Empty, unless the caller is in the middle of `load_sharded_checkpoint`."""
+    frame = calling_frame("transformers.trainer_utils", "load_sharded_checkpoint")
     if frame is None or not frame.f_locals.get("load_safe"):
         return {}
     folder, files = frame.f_locals["folder"], frame.f_locals["index"]["weight_map"]
-    return {key: Path(folder, file) for key, file in files.items()} if has_quantized_entries(files) else {}
+    return {key: Path(folder, file) for key, file in files.items()}
 
 
 def regroup(shard: dict[str, Any], files: Mapping[str, Path], matrices: Mapping[str, WeightSlot]) -> None:
