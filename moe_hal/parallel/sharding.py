@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_hal.layers.expert_weights import WEIGHTS
 from moe_hal.layers.experts import Experts
+from moe_hal.layers.host import is_on_host
 from moe_hal.layers.moe import MoE
 from moe_hal.layers.replaced import retire_module
 from moe_hal.layers.router import Router, router_in
@@ -108,6 +109,8 @@ def _lost_attachment(layers: dict[str, MoE]) -> str | None:
     """A new module with new parameters takes the place of the experts, so nothing may hang on the old ones."""
     for name, layer in layers.items():
         experts = _experts_of(layer)
+        if is_on_host(experts):
+            return f"the experts of {name} are kept on the CPU, so they cannot be sharded"
         if type(experts) is not Experts or "forward" in vars(experts):
             return f"the experts of {name} are wrapped or parametrized, which sharding would undo; shard them first"
         if any(getattr(experts, kind) for kind in _MODULE_HOOKS) or has_parameter_hooks(experts):

@@ -18,6 +18,7 @@ from moe_hal.integrations.transformers.balancing_loss import share_balancing_los
 from moe_hal.integrations.transformers.experts import IMPLEMENTATION, ensure_registered, experts_modules
 from moe_hal.integrations.transformers.matrices import expert_matrices
 from moe_hal.integrations.transformers.sharding import check_shardable, keep_norms_whole
+from moe_hal.layers.host import is_on_host
 from moe_hal.layers.replaced import retire
 from moe_hal.layers.steps import reconnect_notes
 from moe_hal.layers.weight_slots import check_replaceable
@@ -77,6 +78,8 @@ def _obstacle(model: nn.Module, layers: list[nn.Module], ranks: int) -> str | No
             check_replaceable(matrix, key)
         except ValueError as error:
             return str(error)
+        if is_on_host(module):
+            return f"{key} is kept on the CPU, so it cannot be sharded"
         if "forward" in vars(module) or getattr(module, "_is_expert_parallel", False):
             return f"the module of {key} is sharded or has been given another forward, which sharding would undo"
         if has_parameter_hooks(module):
