@@ -12,7 +12,9 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
+from moe_hal.integrations.transformers.rounding_config import take_recipe
 from moe_hal.weights.foreign.schemes import FETCH_AGAIN
 
 _MODELOPT_CONFIG_NAME = "hf_quant_config.json"
@@ -24,6 +26,8 @@ _COMPANIONS = (
     *("*processor_config.json", "audio_tokenizer_config.json", "*processing_*.py"),
     *(GENERATION_CONFIG_NAME, "LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "USAGE_POLICY*"),
 )
+# Any other may be a repository of code on the Hub, or fall back on one.
+_ATTENTION_IN_TORCH = (None, "eager", "sdpa", "flex_attention")
 _NO_GGUF = "moe_hal reads safetensors and not GGUF; give it the model's original repository, or an FP8 or int4 release"
 
 
@@ -42,6 +46,10 @@ class CheckpointFiles:
             raise ValueError(f"{self.name!r} is a GGUF file. {_NO_GGUF}")
         if path.is_file():
             raise ValueError(f"{self.name!r} is a file; pass the folder that has the weights and {CONFIG_NAME}")
+        if (path / ADAPTER_CONFIG_NAME).is_file() and not (path / CONFIG_NAME).is_file():
+            raise ValueError(
+                f"{self.name!r} is an adapter; name its base model, and add the adapter with --adapter or PEFT"
+            )
         if not (config := self._fetch(CONFIG_NAME)):
             raise ValueError(f"{self.name!r} has no {CONFIG_NAME}. If it holds GGUF files: {_NO_GGUF}")
         if not path.is_dir():  # The cache names a snapshot's folder after its commit.
@@ -61,6 +69,8 @@ class CheckpointFiles:
             )
         else:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=False, **self.options)
+        _forget_fetched_attention(config)
+        take_recipe(config)
         if quantization_settings(config) is None and (settings := modelopt_settings(self.name, **self.options)):
             config.quantization_config = settings
         return config
@@ -114,6 +124,14 @@ class CheckpointFiles:
         # Without the config, transformers' own error tells an unknown name from a Hub that is out of reach.
         needed = file == CONFIG_NAME and not Path(self.name).is_dir()
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=needed, **self.options)
+
+
+def _forget_fetched_attention(config: Any) -> None:
+    if config._attn_implementation not in _ATTENTION_IN_TORCH:
+        config._attn_implementation_internal = None
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            _forget_fetched_attention(part)
 
 
 def quantization_settings(config: Any) -> dict[str, Any] | None:

@@ -152,9 +152,9 @@ def load_whole(model_class: Any, name: str | None, **options: Any) -> Any:
     """`from_pretrained`, which by itself fills missing weights with random numbers and carries on."""
     # Its own error for a wrong shape names no tensor.
     checked = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = model_class.from_pretrained(
-        name, use_safetensors=True, trust_remote_code=False, **checked, **options
-    )
+    # Left to itself, transformers fetches kernels from the Hub for a model on an accelerator.
+    no_code = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
+    model, report = model_class.from_pretrained(name, **no_code, **checked, **options)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. {FETCH_AGAIN}"
@@ -173,7 +173,8 @@ def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 def _load_our_own(files: CheckpointFiles, config: Any, dtype: torch.dtype | None, model_class: Any) -> Any:
     files.tensors()  # It explains a damaged file.
-    return load_whole(model_class, files.name, dtype=dtype or config.dtype or torch.bfloat16, **files.options)
+    dtype = dtype or config.dtype or torch.bfloat16
+    return load_whole(model_class, files.name, config=config, dtype=dtype, **files.options)
 
 
 def _load_but_codes(

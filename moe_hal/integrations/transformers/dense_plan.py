@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from moe_hal.integrations.transformers.dense_layers import dense_layers, dense_matrices, with_tied
 from moe_hal.layers.linear import DenseMatrix
@@ -88,7 +89,7 @@ def _misfit(matrix: DenseMatrix, recipe: dict[str, Any]) -> str | None:
 
 
 def _kept_in_floats(model: nn.Module, exclude: Sequence[str]) -> set[str]:
-    """Those that the user names, that the model wants in fp32, or that PEFT trains in full."""
+    """Those that the user names, that the model wants in fp32, or that PEFT trains in full; and a task's head."""
     if isinstance(exclude, str) or not all(isinstance(pattern, str) for pattern in exclude):
         raise TypeError(f"exclude must be a list of names, like ['lm_head'], but is {exclude!r}")
     keys = [layer.key for layer in dense_layers(model)]
@@ -99,7 +100,15 @@ def _kept_in_floats(model: nn.Module, exclude: Sequence[str]) -> set[str]:
     kept = {key for pattern in exclude for key in _named(keys, pattern)}
     precise = {name for module in model.modules() for each in _FP32_LISTS for name in getattr(module, each, None) or ()}
     kept.update(key for key in keys for name in precise if re.search(rf"(^|\.){name.replace('*', '.*')}(\.|$)", key))
-    return kept | {key for key in keys if any(step in key for step in _COPIES)}
+    return kept | _task_head(model) | {key for key in keys if any(step in key for step in _COPIES)}
+
+
+def _task_head(model: Any) -> set[str]:
+    """A classifier's head is tiny, and often starts as random numbers, which rounding would freeze."""
+    if not isinstance(model, PreTrainedModel) or model.can_generate():
+        return set()
+    others = {*model.base_model.modules(), model.get_output_embeddings()}
+    return {layer.key for layer in dense_layers(model) if layer.module not in others}
 
 
 def _named(paths: Iterable[str], pattern: str) -> list[str]:

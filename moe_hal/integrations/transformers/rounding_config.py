@@ -14,12 +14,12 @@ from moe_hal.integrations.transformers.selection import check_served
 from moe_hal.ops.checks import check_flag
 from moe_hal.weights.quantize import quantize
 
-# No saved config has it. Those say "moe_hal", which means that the weights are codes already.
+# It means that the weights are floats. A model that is saved with codes says "moe_hal".
 ROUNDING_METHOD = "moe_hal_rounding"
 
 _ROUNDING_OPTIONS = ("format", "group_size", "zero_points")
 _DENSE_OPTIONS = (*_ROUNDING_OPTIONS, "exclude")
-_USUAL_WIDTH = 32
+_USUAL_WIDTH, _WIDEST = 32, 2**30
 
 
 @register_quantization_config(ROUNDING_METHOD)
@@ -104,9 +104,23 @@ class MoeHalConfig(QuantizationConfigMixin):
                 _check_for_any_width(owner, recipe)
 
 
+def as_recipe(settings: Any) -> MoeHalConfig | None:
+    """This `quantization_config`, if it is a `MoeHalConfig` or the dict of one."""
+    if isinstance(settings, dict) and settings.get("quant_method") == ROUNDING_METHOD:
+        return MoeHalConfig(**settings)
+    return settings if isinstance(settings, MoeHalConfig) else None
+
+
+def take_recipe(config: Any) -> MoeHalConfig | None:
+    """Removes one that was put into a model's config, where it would pass for a sign that the weights are codes."""
+    if (recipe := as_recipe(getattr(config, "quantization_config", None))) is not None:
+        del config.quantization_config
+    return recipe
+
+
 def _check_for_any_width(owner: str, recipe: Mapping[str, Any]) -> None:
     size = recipe.get("group_size")
-    width = size if isinstance(size, int) and size > 1 else _USUAL_WIDTH
+    width = min(size, _WIDEST) if isinstance(size, int) and size > 1 else _USUAL_WIDTH
     try:
         quantize(torch.empty(1, 1, width, device="meta"), **recipe)
     except (TypeError, ValueError) as error:

@@ -13,7 +13,7 @@ from transformers.modeling_utils import load_state_dict
 
 from moe_hal.integrations.transformers.checkpoint_files import check_has_floats, modelopt_settings
 from moe_hal.integrations.transformers.placement import Placement
-from moe_hal.integrations.transformers.rounding_config import ROUNDING_METHOD, MoeHalConfig
+from moe_hal.integrations.transformers.rounding_config import MoeHalConfig, as_recipe, take_recipe
 from moe_hal.integrations.transformers.rounding_quantizer import RoundingQuantizer
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -25,10 +25,12 @@ _load_pretrained_model = PreTrainedModel._load_pretrained_model
 
 @functools.wraps(_from_pretrained)
 def _checked_from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *arguments: Any, **options: Any) -> Any:
-    recipe = options.get("quantization_config")
-    if isinstance(recipe, dict) and recipe.get("quant_method") == ROUNDING_METHOD:
-        recipe = MoeHalConfig(**recipe)
-    if isinstance(recipe, MoeHalConfig):
+    if as_recipe(getattr(options.get("config"), "quantization_config", None)) is not None:
+        options["config"] = copy.deepcopy(options["config"])
+        in_config = take_recipe(options["config"])
+        if options.get("quantization_config") is None:
+            options["quantization_config"] = in_config
+    if (recipe := as_recipe(options.get("quantization_config"))) is not None:
         _check_before_fetching(recipe, cls, pretrained_model_name_or_path, options)
     return _from_pretrained(cls, pretrained_model_name_or_path, *arguments, **options)
 
@@ -45,6 +47,11 @@ def _check_before_fetching(recipe: MoeHalConfig, model_class: Any, name: Any, op
     if not isinstance(config, PreTrainedConfig):
         name = maybe_load_adapters(name, hub, **options.get("adapter_kwargs") or {})[1]
         config = model_class.config_class.from_pretrained(config or name, **hub)
+        if take_recipe(config) is not None:  # transformers would go by that one.
+            raise ValueError(
+                f"the config of {str(name)!r} has a MoeHalConfig of its own; to use another, load the config and pass "
+                "it as config="
+            )
     check_has_floats(name, config, name and not Path(name).is_file() and modelopt_settings(str(name), **hub))
     config = copy.deepcopy(config)
     config._attn_implementation = config._experts_implementation = "eager"  # The load may be given others.

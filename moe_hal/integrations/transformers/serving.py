@@ -5,13 +5,13 @@ That server starts a fresh process for a model, and sends it a pickled loader. O
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 import typer
-from transformers import PreTrainedModel
+from transformers import ContinuousBatchingConfig, PreTrainedModel
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import parse_model_id
@@ -43,6 +43,7 @@ def serve(arguments: Sequence[str], options: Options) -> None:
     if options.cpu_experts and "--continuous-batching" in arguments:
         arguments = [*arguments, "--no-cb-use-cuda-graph"]  # A graph cannot hold work on the CPU.
     _Server.options = options
+    _Server.names_attention = any(argument.startswith("--attn-implementation") for argument in arguments)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(_Server)
     app(list(arguments), prog_name="moe-hal serve")
@@ -62,7 +63,8 @@ class Loader(ModelLoader):
     def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
         register(self.options.backend, quantize_activations=self.options.quantize_activations)
         name, revision, gguf_file = parse_model_id(model_id)
-        settings = None if gguf_file else quantization_settings(CheckpointFiles(name, revision=revision).config())
+        # This refuses a GGUF file, which transformers would run on kernels from the Hub.
+        settings = quantization_settings(CheckpointFiles(gguf_file or name, revision=revision).config())
         if settings and not names_moe_hal(settings):  # transformers would turn its experts into floats.
             model = load_quantized(name, revision=revision, dtype=self.dtype, device_map=self.device)
             processor = self.load_processor(model_id)
@@ -81,6 +83,7 @@ class _Server(Serve):
     """Its constructor ends by calling one of these two methods."""
 
     options: ClassVar[Options]
+    names_attention: ClassVar[bool]
 
     def run(self, *arguments: Any, **options: Any) -> None:
         self._take_over_loading()
@@ -93,6 +96,14 @@ class _Server(Serve):
     def _take_over_loading(self) -> None:
         if not isinstance(self.loader, Loader):
             self.loader = Loader(self.loader, self.options)
+            self._keep_off_hub_kernels()
+
+    def _keep_off_hub_kernels(self) -> None:
+        """Continuous batching would fetch flash attention from the Hub, for a 16-bit model or on Apple's GPUs."""
+        state = self.generation_state
+        state.cb_config = replace(state.cb_config or ContinuousBatchingConfig(), auto_switch_to_flash=False)
+        if not self.names_attention:
+            self.loader.attn_implementation = None
 
 
 def _one_device(device: Any) -> Any:
@@ -105,7 +116,7 @@ def _one_device(device: Any) -> Any:
 def _moe_hal_by_default() -> Iterator[None]:
     """The server passes no `experts_implementation`, and a device map must know of it as the model loads."""
     original = vars(PreTrainedModel)["from_pretrained"]
-    # The Hub's kernels would replace whole MoE blocks.
+    # transformers would also fetch kernels from the Hub.
     ours = partial(original.__func__, experts_implementation=IMPLEMENTATION, use_kernels=False)
     PreTrainedModel.from_pretrained = classmethod(ours)  # type: ignore[method-assign,assignment]
     try:

@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 from tiny_models import ADOPTED_FAMILIES, FAMILIES, save_tiny_model, tiny_model, token_ids, vision_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Qwen3MoeForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, Qwen3MoeForCausalLM
 
 from moe_hal.integrations.transformers import (
     MoeHalConfig,
@@ -113,9 +113,37 @@ def test_a_tied_head(head, tied, saved, tmp_path):
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (head != "different")
 
 
-def test_a_new_head_is_made_as_transformers_would_make_it(saved):
+def test_a_new_head_is_made_as_transformers_would_make_it_and_can_be_trained(saved):
     config = MoeHalConfig("int8", dense="int8")
-    assert_same(*both_ways(saved, config, AutoModelForSequenceClassification, pad_token_id=0))
+    model, expected = both_ways(saved, config, AutoModelForSequenceClassification, pad_token_id=0)
+    assert_same(model, expected)
+    assert dict(model.named_parameters())["score.weight"].requires_grad
+    assert list(dense_bytes(model.model)) == ["int8"]
+
+
+def test_a_recipe_in_a_models_config_does_not_pass_for_codes(saved, tmp_path):
+    config = AutoConfig.from_pretrained(saved)
+    config.quantization_config = MoeHalConfig("int4")
+    config.save_pretrained(folder := copied(saved, tmp_path / "floats"))
+    other = {"quantization_config": MoeHalConfig("int8")}
+    for options, format in [({}, "int4"), ({"config": config}, "int4"), (other, "int8")]:
+        assert list(expert_bytes(AutoModelForCausalLM.from_pretrained(folder, **options))) == [format]
+    assert config.quantization_config.format == "int4"
+    assert list(
+        expert_bytes(write_quantized(str(folder), tmp_path / "out", {"format": "fp8"}, None, None, None, 10**9))
+    ) == ["fp8"]
+    with pytest.raises(ValueError, match="a MoeHalConfig of its own"):
+        Qwen3MoeForCausalLM.from_pretrained(folder, **other)
+
+
+def test_an_fp8_group_may_be_wider_than_any_row(saved):
+    assert_same(*both_ways(saved, MoeHalConfig("fp8", group_size=10**30)))
+
+
+def test_an_adapter_is_not_taken_for_a_model(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="is an adapter; name its base model"):
+        load_quantized(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe", "qwen3_vl_moe"])
