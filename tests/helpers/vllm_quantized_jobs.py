@@ -24,12 +24,24 @@ def generate_and_measure(model, prompts, **options):
 
 
 def cache_scales(model, **options):
-    """vLLM's FP8 cache needs AVX-512, so this stops the engine once the model is loaded."""
+    """vLLM's FP8 cache needs AVX-512, so this engine can only be loaded."""
+    layers = [each for each in _load_only(model, **options).modules() if hasattr(each, "_k_scale_float")]
+    return [(each._k_scale_float, each._v_scale_float) for each in layers]
+
+
+def factors_of_compiled_graphs(model):
+    from vllm import envs
+
+    _load_only(model)
+    return {name: value for name, value in envs.compile_factors().items() if name.startswith("MOE_HAL")}
+
+
+def _load_only(model, **options):
+    """Stops the engine once its model is loaded, and gives that."""
     from moe_hal.integrations.vllm import summary
 
     def stop(loaded, *_):
-        layers = [each for each in loaded.modules() if hasattr(each, "_k_scale_float")]
-        raise _LoadedError([(each._k_scale_float, each._v_scale_float) for each in layers])
+        raise _LoadedError(loaded)
 
     summary.report = stop
     try:

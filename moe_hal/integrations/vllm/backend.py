@@ -19,7 +19,9 @@ def serving_backend(device: torch.device) -> Backend:
     name = requested or device.type
     try:
         backend = get_backend(name)
-    except (ValueError, BackendUnavailableError) as error:
+    except ValueError as error:
+        raise UnservedError(f"on {name!r}", f"MOE_HAL_VLLM must be 0, 1 or a backend's name, and {error}") from error
+    except BackendUnavailableError as error:
         raise UnservedError(f"on {name!r}", str(error)) from error
     if not backend.serves(device):
         raise UnservedError(f"on {name!r}", f"it takes tensors on {backend.device}, but vLLM's are on {device}")

@@ -20,6 +20,7 @@ def _hook() -> None:
     internals.around_choice_of_method(_check_layer, summary.check_method)
     internals.allow_ungated_experts()
     internals.offer_cpu_linears(linears.float_kernel_for)
+    internals.prepare_cpu_pipelines()
     internals.after_loading(summary.report)
     # Otherwise a graph that was compiled with moe_hal would be loaded without it, and the reverse.
     internals.key_compiled_graphs("MOE_HAL_VLLM", lambda: backend.requested or "1")

@@ -11,7 +11,7 @@ import wrapt
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.distributed import get_dp_group
+from vllm.distributed import get_dp_group, get_pp_group
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.logger import init_logger
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
@@ -47,6 +47,22 @@ def wants_batch_invariance() -> bool:
 def can_gather_tokens() -> bool:
     """Whether data-parallel workers can pool their tokens. On a CPU, 0.32 finds that it cannot at the first request."""
     return type(get_dp_group().device_communicator).all_gatherv is not DeviceCommunicatorBase.all_gatherv
+
+
+def prepare_cpu_pipelines() -> None:
+    """Gives each later stage its input buffers. 0.32 leaves that to a warm-up, which `--enforce-eager` skips."""
+
+    def load(original: Any, runner: Any, args: Any, kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
+            )
+
+    wrapt.register_post_import_hook(
+        lambda module: wrapt.wrap_function_wrapper(module.CPUModelRunner, "load_model", load),
+        "vllm.v1.worker.cpu_model_runner",
+    )
 
 
 def replace_float_experts(method: type) -> None:

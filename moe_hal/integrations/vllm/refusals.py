@@ -61,4 +61,4 @@ def check_options(layer: Any, engine: Any) -> None:
 
 
 def _is_lora_target(name: str, targets: list[str] | None) -> bool:
-    return targets is None or name.rpartition(".")[2] in targets
+    return targets is None or name in targets or name.rpartition(".")[2] in targets

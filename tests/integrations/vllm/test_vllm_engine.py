@@ -89,7 +89,8 @@ def test_compiled_it_matches_transformers(engines, granite):
 
 def test_compiled_graphs_are_not_shared_with_stock_vllm_or_another_backend(engines):
     switches = [{"MOE_HAL_VLLM": each} for each in ("0", "1", "reference")]
-    assert len({engines.call("vllm_jobs:key_of_compiled_graphs", variables=each)[0] for each in switches}) == 3
+    switches.append({"MOE_HAL_VLLM_QUANTIZE_ACTIVATIONS": "1"})
+    assert len({engines.call("vllm_jobs:key_of_compiled_graphs", variables=each)[0] for each in switches}) == 4
 
 
 def test_adapters_on_other_layers_are_served_and_those_on_experts_refused(engines, granite, tmp_path):

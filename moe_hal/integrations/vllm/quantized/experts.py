@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_hal.integrations.vllm.experts import Matrices, ServedExperts
+from moe_hal.integrations.vllm.quantized import forms
 from moe_hal.integrations.vllm.quantized.checkpoint import Checkpoint
 from moe_hal.integrations.vllm.quantized.config import quantizes_activations
 from moe_hal.integrations.vllm.quantized.expert_shares import ExpertsLayer, read_share
@@ -24,6 +25,7 @@ class QuantizedExperts(ServedExperts):
 
     def load(self, layer: Any, checkpoint: Checkpoint, found: ExpertTensors) -> None:
         share = read_share(checkpoint, found, self._describe(layer))
+        forms.record(layer.layer_name, share)
         for name, weight in zip(("w13", "w2", "w13_bias", "w2_bias"), share, strict=True):
             if weight is None or isinstance(weight, Tensor):
                 layer.register_buffer(name, None if weight is None else weight.to(self._device), persistent=False)

@@ -1,7 +1,7 @@
 """Connects the quantised half of the plugin to vLLM's hooks."""
 
 from moe_hal.integrations.vllm.internals import key_compiled_graphs
-from moe_hal.integrations.vllm.quantized import config, internals, linears
+from moe_hal.integrations.vllm.quantized import config, forms, internals
 from moe_hal.integrations.vllm.quantized.checkpoint import QUANT_METHOD
 from moe_hal.integrations.vllm.quantized.experts import QuantizedExperts
 from moe_hal.integrations.vllm.quantized.loader import Loader
@@ -12,6 +12,6 @@ def hook() -> None:
     internals.before_reading_settings(config.check_engine)
     internals.replace_quantized_experts(QuantizedExperts)
     internals.replace_default_loader(Loader)
-    # Both are built into a compiled graph, and a folder's config does not change with the formats in it.
+    # Both are built into a compiled graph.
     key_compiled_graphs(config.QUANTIZE_ACTIVATIONS, lambda: str(config.quantizes_activations()))
-    key_compiled_graphs("MOE_HAL_VLLM_FORMS", linears.forms_digest)
+    key_compiled_graphs("MOE_HAL_VLLM_FORMS", forms.digest)

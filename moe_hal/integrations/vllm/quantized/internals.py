@@ -46,17 +46,20 @@ def has_quantized_cache(layer: nn.Module) -> bool:
     return isinstance(layer, (Attention, MLAAttention)) and is_quantized_kv_cache(layer.kv_cache_dtype)
 
 
-def may_hold_codes(layer: nn.Module) -> bool:
+def may_hold_codes(layer: nn.Module, model_config: Any) -> bool:
     """Whether vLLM reaches this layer's weight only through its method.
 
     A model gives no `quant_config` to a layer whose weight it reads itself. Routers have kernels of their own, MLA
-    multiplies by slices of `kv_b_proj`, and speculative decoding compares the draft's embedding with the target's.
+    multiplies by slices of `kv_b_proj`, and a head with a `head_dtype` of its own is cast at each step. Speculative
+    decoding compares the draft's embedding and head with the target's, and would take two emptied heads for equal.
     """
     if isinstance(layer, LinearBase):
         return not (layer.quant_config is None or isinstance(layer, GateLinear) or layer.prefix.endswith("kv_b_proj"))
+    speculation = engine_config().speculative_config
     if isinstance(layer, ParallelLMHead):
-        return True
-    return isinstance(layer, VocabParallelEmbedding) and engine_config().speculative_config is None
+        is_draft = speculation and speculation.use_eagle() and model_config is speculation.draft_model_config
+        return model_config.head_dtype == model_config.dtype and not is_draft
+    return isinstance(layer, VocabParallelEmbedding) and speculation is None
 
 
 def set_method(layer: Any, method: Any) -> None:

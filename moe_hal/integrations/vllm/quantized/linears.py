@@ -1,6 +1,5 @@
 """vLLM's method for a dense layer whose weight, or some of it, stays quantised."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,20 +8,12 @@ from torch import Tensor, nn
 
 from moe_hal.integrations.vllm.backend import backend_reading
 from moe_hal.integrations.vllm.linears import ServedLinear
-from moe_hal.integrations.vllm.quantized import internals
+from moe_hal.integrations.vllm.quantized import forms, internals
 from moe_hal.integrations.vllm.quantized.config import quantizes_activations
 from moe_hal.layers.weight_slots import AnyWeight
 from moe_hal.ops.linear import linear
 from moe_hal.weights.stored import unwrap
-from moe_hal.weights.stored_form import layout_of
 from moe_hal.weights.stored_matrix import StoredMatrix
-
-_forms = hashlib.sha256()
-
-
-def forms_digest() -> str:
-    """Stands for the forms of all the dense layers that this process holds quantised."""
-    return _forms.hexdigest()
 
 
 class QuantizedLinear(ServedLinear, internals.LinearMethodBase):
@@ -41,7 +32,7 @@ class QuantizedLinear(ServedLinear, internals.LinearMethodBase):
         for layer in layers:
             layer.parts = held
             internals.set_method(layer, cls([part.shape[-2] for part in parts]))
-        _forms.update(repr((layers[0].prefix, [_form(part) for part in parts])).encode())
+        forms.record(layers[0].prefix, parts)
 
     def create_weights(self, *_: Any, **__: Any) -> None:
         raise TypeError("QuantizedLinear only takes over a layer that has been loaded")
@@ -76,9 +67,3 @@ def _look_up(part: Tensor | StoredMatrix, ids: Tensor) -> Tensor:
 
 def _as_attribute(part: AnyWeight, dtype: torch.dtype) -> nn.Parameter | StoredMatrix:
     return nn.Parameter(part, requires_grad=False) if isinstance(part, Tensor) else StoredMatrix(part, dtype)
-
-
-def _form(part: AnyWeight) -> object:
-    if isinstance(part, Tensor):
-        return part.shape
-    return layout_of(part), [tensor.shape for tensor in part.tensors().values()]

@@ -48,7 +48,7 @@ class Loader(internals.DefaultModelLoader):
             rest = ((key, each) for key, each in checkpoint.tensors.items() if not _belongs(key, keys, modules))
             self._load_rest(model, model_config, rest)
             return
-        parameters = _dense_parameters(model)
+        parameters = _dense_parameters(model, model_config)
         with DenseLoading([each.destination for each in parameters], checkpoint.warn_of_floats):
             self._load_rest(model, model_config, _as_floats(checkpoint, taken, model, model_config.hf_config))
         for parameter in parameters:
@@ -121,7 +121,7 @@ def _as_floats(checkpoint: Checkpoint, taken: Iterable[StoredMatrix], model: nn.
     yield from ((key, checkpoint.tensors[key]) for key in checkpoint.unused if key.rpartition(".")[2] in wanted)
 
 
-def _dense_parameters(model: nn.Module) -> list[DenseParameter]:
+def _dense_parameters(model: nn.Module, model_config: Any) -> list[DenseParameter]:
     """The weights and biases of the linear layers and heads."""
     users: dict[nn.Parameter, dict[str, nn.Module]] = {}
     for path, module in model.named_modules():
@@ -132,7 +132,7 @@ def _dense_parameters(model: nn.Module) -> list[DenseParameter]:
     for parameter, named in users.items():
         layers = list(named.values())
         if any(isinstance(layer, (LinearBase, ParallelLMHead)) for layer in layers):
-            takes_codes = parameter.ndim == 2 and all(map(internals.may_hold_codes, layers))
+            takes_codes = parameter.ndim == 2 and all(internals.may_hold_codes(each, model_config) for each in layers)
             found.append(DenseParameter(next(iter(named)), layers, Destination(parameter, takes_codes)))
     return found
 

@@ -1,7 +1,6 @@
 """Real engines on quantised checkpoints, against their float twins in transformers."""
 
 import json
-import os
 import re
 import shutil
 
@@ -21,7 +20,7 @@ from moe_hal.weights.stored_form import as_version_1
 # In fp32, only the order of sums differs.
 EXACT = 2e-4
 
-thorough = pytest.mark.skipif(os.environ.get("MOE_HAL_THOROUGH") != "1", reason="needs MOE_HAL_THOROUGH=1")
+thorough = pytest.mark.thorough
 
 WORKERS = {
     "one": {},
@@ -75,6 +74,13 @@ def test_every_format_of_compressed_tensors_on_two_workers(engines, mixed, split
     run = serve(engines, *mixed, **WORKERS[split])
     assert run.log.count("9 layers of experts (3 fp8, 2 int8, 1 int4, 1 mxfp4, 1 nvfp4, 1 float32)") == 2
     assert "in floats, since fp8 in groups of 40 cannot be cut to columns 32 to 64" in run.log
+
+
+def test_a_pipeline_with_a_wider_head_answers_its_first_request(engines, mixed):
+    """With `--enforce-eager`, vLLM runs nothing on a CPU before that request."""
+    folder, twin = mixed
+    run = engines.generate(folder, dtype="bfloat16", pipeline_parallel_size=2, hf_overrides={"head_dtype": "float32"})
+    assert run.errors(twin).median() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -232,9 +238,17 @@ def test_no_engine_runs_with_weights_that_were_not_loaded(engines, int4, tmp_pat
         engines.generate(folder)
 
 
+def test_the_key_of_compiled_graphs_follows_the_experts_format(engines, tmp_path):
+    def factors(format):
+        save_own(tmp_path, "granitemoe", [{"format": format}], "int8")
+        return engines.call("vllm_quantized_jobs:factors_of_compiled_graphs", tmp_path)[0]
+
+    assert factors("int4") != factors("mxfp4")
+
+
 @thorough
 def test_a_compiled_graph_is_not_reused_for_other_formats(engines, tmp_path):
     """The config is the same, and so would vLLM's key for the graph be."""
-    for format in ("int4", "mxfp4"):
-        twin = save_own(tmp_path, "granitemoe", [{"format": format}], format)
+    for experts, dense in (("int4", "int4"), ("mxfp4", "int4"), ("mxfp4", "mxfp4")):
+        twin = save_own(tmp_path, "granitemoe", [{"format": experts}], dense)
         serve(engines, tmp_path, twin, enforce_eager=False)
