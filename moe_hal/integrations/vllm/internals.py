@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import wrapt
 from torch import Tensor, nn
 from vllm import envs
@@ -47,6 +48,14 @@ def wants_batch_invariance() -> bool:
 def can_gather_tokens() -> bool:
     """Whether data-parallel workers can pool their tokens. On a CPU, 0.32 finds that it cannot at the first request."""
     return type(get_dp_group().device_communicator).all_gatherv is not DeviceCommunicatorBase.all_gatherv
+
+
+def on_any_stage(*facts: bool) -> list[bool]:
+    """Whether each holds on some stage of the pipeline. Every stage must call this."""
+    counts, stages = torch.tensor(facts, dtype=torch.int32, device="cpu"), get_pp_group()
+    if stages.world_size > 1:
+        torch.distributed.all_reduce(counts, group=stages.cpu_group)
+    return counts.bool().tolist()
 
 
 def prepare_cpu_pipelines() -> None:

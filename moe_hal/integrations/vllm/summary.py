@@ -26,13 +26,8 @@ def report(model: nn.Module, model_config: Any, engine: Any) -> None:
     linears = [each for each in model.modules() if isinstance(each, (internals.LinearBase, internals.ParallelLMHead))]
     served = [weight for weight in map(served_weight, linears) if weight is not None]
 
-    # A draft model, or a stage of a pipeline, may well have no experts.
-    is_whole = model_config is engine.model_config and engine.parallel_config.pipeline_parallel_size == 1
-    if is_whole and not experts:
-        if model_config.is_moe:
-            raise UnservedError(type(model).__name__, "vLLM runs its experts outside the layer that plugins can serve")
-        if not served:
-            raise UnservedError(type(model).__name__, "it has no experts, and vLLM's kernels suit its linear layers")
+    if model_config is engine.model_config:  # A draft model may well have no experts.
+        _check_coverage(type(model).__name__, model_config.is_moe, *internals.on_any_stage(bool(experts), bool(served)))
 
     internals.logger.info(
         "moe_hal serves %d layers of experts%s and %d of %d linear layers%s on backend %s",
@@ -43,6 +38,13 @@ def report(model: nn.Module, model_config: Any, engine: Any) -> None:
         _kinds([describe(weight) for weight in served]),
         _describe_backend(serving_backend(engine.device_config.device)),
     )
+
+
+def _check_coverage(name: str, is_moe: bool, serves_experts: bool, serves_linears: bool) -> None:
+    if is_moe and not serves_experts:
+        raise UnservedError(name, "vLLM runs its experts outside the layer that plugins can serve")
+    if not (serves_experts or serves_linears):
+        raise UnservedError(name, "it has no experts, and vLLM's kernels suit its linear layers")
 
 
 def _describe_experts(layer: Any) -> str:

@@ -122,9 +122,11 @@ def test_data_parallelism_stops_at_the_start_and_not_at_the_first_request(engine
     assert "--data-parallel-size" in reason_of(engines.call, "vllm_jobs:start_data_parallel", granite[0])
 
 
-def test_a_model_with_nothing_to_serve_does_not_start(engines, tmp_path):
+@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_model_with_nothing_to_serve_does_not_start(engines, tmp_path, stages):
     save_model("llama", tmp_path)
-    assert "LlamaForCausalLM: it has no experts" in engines.refusal(tmp_path, dtype="float32")
+    reason = engines.refusal(tmp_path, dtype="float32", pipeline_parallel_size=stages)
+    assert "LlamaForCausalLM: it has no experts" in reason
 
 
 def test_layers_that_need_vllm_s_own_kernels_are_refused(engines, granite):

@@ -78,7 +78,7 @@ class Loader(internals.DefaultModelLoader):
 
 
 def _load_experts(model: nn.Module, checkpoint: Checkpoint) -> list[StoredMatrix]:
-    """Gives what the model's loader must not see, with the quantised experts of other stages and of draft models."""
+    """Gives what the model's loader must not see, with those experts of other stages and drafts that it cannot read."""
     layers: dict[str, Any] = {
         module.layer_name: module  # type: ignore[misc]
         for module in model.modules()
@@ -89,7 +89,11 @@ def _load_experts(model: nn.Module, checkpoint: Checkpoint) -> list[StoredMatrix
     for name, tensors in matched.items():
         layers[name].quant_method.load(layers[name], checkpoint, tensors)
     owners = {tensors.owner for tensors in matched.values()}
-    taken = [each for each in found if each.owner in owners or any(stored.is_quantized for stored in each.matrices)]
+    taken = [
+        each
+        for each in found
+        if checkpoint.is_own or each.owner in owners or any(stored.is_quantized for stored in each.matrices)
+    ]
     return [stored for tensors in taken for stored in tensors.matrices]
 
 

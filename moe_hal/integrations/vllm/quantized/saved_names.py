@@ -9,8 +9,21 @@ from transformers.core_model_loading import PrefixChange, WeightConverter
 
 def published_names(config: Any) -> Callable[[str], str]:
     """Such a folder has the names that the model has inside transformers, which vLLM knows only for some models."""
-    kinds = [*(config.architectures or ()), config.model_type]
-    rules: list[Any] = next(filter(None, map(get_checkpoint_conversion_mapping, kinds)), [])
+    architectures = config.architectures or ()
+    rules = _rules(*architectures, config.model_type)
+    inner = [name.replace("ForConditionalGeneration", "Model") for name in architectures if "ForConditional" in name]
+    if not _rules(*inner):
+        return _undoing(rules)
+    # Wrappers like LLaVA split the move of their parts between two classes. vLLM knows where the parts end up.
+    text = _undoing(_rules(config.get_text_config().model_type))
+    return lambda name: text(name) if ".language_model." in name else name
+
+
+def _rules(*kinds: str) -> list[Any]:
+    return next(filter(None, map(get_checkpoint_conversion_mapping, kinds)), [])
+
+
+def _undoing(rules: list[Any]) -> Callable[[str], str]:
     undoings = [rule.reverse_transform() for rule in reversed(rules) if not isinstance(rule, PrefixChange)]
 
     def rename(name: str) -> str:

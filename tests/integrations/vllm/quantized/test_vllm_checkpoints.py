@@ -76,13 +76,6 @@ def test_every_format_of_compressed_tensors_on_two_workers(engines, mixed, split
     assert "in floats, since fp8 in groups of 40 cannot be cut to columns 32 to 64" in run.log
 
 
-def test_a_pipeline_with_a_wider_head_answers_its_first_request(engines, mixed):
-    """With `--enforce-eager`, vLLM runs nothing on a CPU before that request."""
-    folder, twin = mixed
-    run = engines.generate(folder, dtype="bfloat16", pipeline_parallel_size=2, hf_overrides={"head_dtype": "float32"})
-    assert run.errors(twin).median() < 0.1
-
-
 @pytest.mark.parametrize(
     ("kind", "layout", "format", "options"),
     cases(
@@ -149,6 +142,13 @@ def test_our_own_folders(engines, tmp_path, kind, dense, options):
     assert "7 layers of experts (2 int4, 1 int8, 1 fp8, 1 mxfp4, 1 nvfp4, 1 float32)" in run.log
     assert f"linear layers ({dense})" in run.log
     assert kind != "granitemoe" or "15 of 22 linear layers" in run.summary  # All but the routers.
+
+
+def test_a_pipeline_with_float_experts_and_a_wider_head_answers_its_first_request(engines, tmp_path):
+    """With `--enforce-eager`, vLLM runs nothing on a CPU before that request."""
+    twin = save_own(tmp_path, "mixtral", [{"format": "int4"}, None], "int8")
+    run = engines.generate(tmp_path, dtype="bfloat16", pipeline_parallel_size=2, hf_overrides={"head_dtype": "float32"})
+    assert run.errors(twin).median() < 0.1
 
 
 @pytest.fixture(scope="module")
