@@ -22,8 +22,9 @@ PATIENCE_S = 900
 
 def environment(cache, **variables):
     """The variables that keep an engine on loopback and on one thread, and its files in `cache`."""
-    # Without cached bytecode, each new process would compile vLLM's source again.
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    # Without cached bytecode, each new process would compile vLLM's source again. Importing TRL silences vLLM's log.
+    dropped = ("PYTHONDONTWRITEBYTECODE", "VLLM_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     return inherited | {
         "PYTHONPATH": os.pathsep.join(filter(None, (str(HELPERS), os.environ.get("PYTHONPATH")))),
         "MOE_HAL_VLLM": "1",
