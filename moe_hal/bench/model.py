@@ -65,7 +65,7 @@ class _Form:
 
     def generate(self, device: str | None, prompt: list[int], new_tokens: int) -> Generation:
         register(device, quantize_activations=self.quantize_activations)
-        return timed_generate(self.model, prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **self.options)
+        return timed_generate(self.model, prompt, max_new_tokens=new_tokens, eos_token_id=None, **self.options)
 
 
 def bench_model(settings: ModelSettings, progress: Progress = lambda _: None) -> ModelResult:

@@ -183,5 +183,5 @@ def _rates(network: Any, prompt: list[int], options: dict[str, Any]) -> tuple[st
     from moe_hal.integrations.transformers.generation import timed_generate
 
     timed_generate(network, prompt, max_new_tokens=2, **options)  # Warms up both phases.
-    result = timed_generate(network, prompt, min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, **options)
+    result = timed_generate(network, prompt, max_new_tokens=_NEW_TOKENS, eos_token_id=None, **options)
     return f"{result.prefill_rate:.1f}", f"{result.decode_rate:.1f}"

@@ -357,7 +357,7 @@ def test_the_memory_command():
 
 
 def test_the_model_command_says_whether_tokens_agree(tmp_path):
-    save_tiny_model(tmp_path, "granite")
+    save_tiny_model(tmp_path, "granite", eos_token_id=list(range(256)))  # It must not stop at the end of a text.
     options = ("--model", tmp_path, "--dtype", "fp32", "--new-tokens", 4, "--rounds", 2)
     assert "All 4 greedy tokens agree" in bench(*options, "--json", tmp_path / "out.json").stdout
     [result] = json.loads((tmp_path / "out.json").read_text())["results"]

@@ -1,5 +1,6 @@
 """Has `generate` run each decoding step as one Inductor program, over a static cache."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -107,20 +108,31 @@ def _get_compiled_call(original: Callable[..., Any], model: Any, arguments: Any,
     config = arguments[0] if arguments else options.get("compile_config")
     if not isinstance(config, _DecodingConfig):
         return original(*arguments, **options)
+
     # Dynamo keeps its programs by itself. transformers would keep this on the model, where copies would share it.
-    compiled = torch.compile(_step, **config.to_dict())
+    @functools.cache
+    def chosen() -> tuple[Any, bool]:
+        """Checking for hooks on every step takes milliseconds, so an answer that starts with none is spared that."""
+        hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+        return torch.compile(_step_with_hooks if hooked else _step, **config.to_dict()), hooked
 
     def step(**inputs: Any) -> Any:
         ids = inputs.get("input_ids")
         # A chunk of the prompt or a draft would need a program for its length. No program notices a global hook.
         if ids is None or ids.shape[1] != 1 or _has_any_global_hook():
             return model(**inputs)
+        compiled, hooked = chosen()
         # By default a program also runs after its modules gain hooks, and skips them. PEFT's `adapter_names` adds some.
-        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False), marked_lengths(inputs):
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=not hooked), marked_lengths(inputs):
             return compiled(model, inputs)
 
     return step
 
 
 def _step(model: Any, inputs: dict[str, Any]) -> Any:
+    return model(**inputs)
+
+
+def _step_with_hooks(model: Any, inputs: dict[str, Any]) -> Any:
+    """Dynamo keeps each function's programs apart."""
     return model(**inputs)
